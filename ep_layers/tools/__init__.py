@@ -1,0 +1,1 @@
+"""The `ep-layers` command and what it is built from."""
