@@ -1,0 +1,64 @@
+"""Every Python block of the README and docs/ runs.
+
+A page's blocks run in order, in one namespace, in one process with no GPU. A block that cannot run
+so follows the line `<!-- not run: why -->`, and must still parse.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+BLOCK = re.compile(
+    r"(?P<excuse><!-- not run: \S[^\n]*-->\s*?)?^ *```python[^\n]*\n(?P<code>.*?)^ *```",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+def run_page(page, folder):
+    """Runs the page's blocks in `folder`. Tracebacks give the page's own line numbers."""
+    text = page.read_text()
+    statements = []
+    for block in BLOCK.finditer(text):
+        code = "\n" * text.count("\n", 0, block.start("code")) + textwrap.dedent(block["code"])
+        compile(code, str(page), "exec")
+        if not block["excuse"]:
+            statements.append(f"exec(compile({code!r}, {str(page)!r}, 'exec'))")
+    return subprocess.run(
+        [sys.executable, "-"],
+        input="\n".join(statements),
+        cwd=folder,
+        env={
+            **os.environ,
+            "CUDA_VISIBLE_DEVICES": "",
+            "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)]),
+        },
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    result = run_page(page, tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_broken_example_is_caught(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "```python\nzero = 0\n```\n"
+        "<!-- not run: needs a cluster -->\n```python\nzero = 1\n```\n"
+        "```python\n1 / zero\n```\n"
+    )
+    result = run_page(page, tmp_path)
+    assert result.returncode != 0
+    assert 'page.md", line 9' in result.stderr
+    assert "ZeroDivisionError" in result.stderr
