@@ -1,0 +1,1 @@
+"""`ep-layers bench`: check an operation, then time it beside its floor and its rivals."""

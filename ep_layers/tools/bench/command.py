@@ -1,0 +1,117 @@
+"""The arguments of `ep-layers bench`, and the start of its ranks."""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from ep_layers.errors import InvalidInput
+from ep_layers.tools.arguments import add_device_argument, positive_int
+from ep_layers.tools.bench.cases import DTYPES, ROUTINGS, list_cases
+from ep_layers.tools.bench.report import print_report
+from ep_layers.tools.launch import Placement, count_gpus, launch
+
+SUMMARY = "check and time dispatch and combine"
+EXAMPLES = """\
+examples:
+  ep-layers bench
+  ep-layers bench --ranks 8 --tokens 1024 4096 --sms 8 16 --json
+  ep-layers bench --ranks 8 --suite --against deep_ep --output results.json
+  torchrun --nproc-per-node 8 -m ep_layers.tools bench
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--ranks",
+        type=positive_int,
+        metavar="R",
+        help="default: one per GPU; 8 on a single GPU; 2 on CPU",
+    )
+    add_device_argument(parser)
+    add("--json", action="store_true", help="print JSON in place of the table")
+    add("--output", type=Path, metavar="FILE", help="keep the JSON here, updated as results come")
+    # Given to ranks that this command started itself, since it prints their report.
+    add("--no-report", action="store_true", help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("shapes (several values give every combination)").add_argument
+    for flag, metavar, text in [
+        ("--tokens", "T", "tokens on each rank (default: 4096; 256 on CPU)"),
+        ("--hidden", "H", "hidden size (default: 7168; 256 on CPU)"),
+        ("--top-k", "K", "routes per token (default: 8; 2 on CPU)"),
+        ("--experts", "E", "experts in all (default: 32 a rank; 4 a rank on CPU)"),
+        ("--sms", "N", "SMs for each rank (default: the Dispatcher's choice; up to 16 if sharing)"),
+    ]:
+        add(flag, type=positive_int, nargs="+", metavar=metavar, help=text)
+    add("--dtype", choices=list(DTYPES), nargs="+", help="default: bf16")
+    add(
+        "--routing",
+        choices=ROUTINGS,
+        nargs="+",
+        help="skewed: rank 0 gets four times its share (default: uniform)",
+    )
+    add("--suite", action="store_true", help="also vary the SMs, tokens, model shape and routing")
+
+    add = parser.add_argument_group("what is measured").add_argument
+    add("--transport", choices=["auto", "peer", "collective"], default="auto", help="default: auto")
+    add("--against", choices=["deep_ep"], help="also measure an installed DeepEP")
+    add("--no-collective", action="store_true", help="leave out the collective transport")
+    add(
+        "--iterations",
+        type=positive_int,
+        metavar="N",
+        help="calls per repeat (default: about 50 ms of them)",
+    )
+    add("--repeats", type=positive_int, default=5, metavar="N", help="default: 5")
+    add(
+        "--timeout",
+        type=positive_int,
+        default=60,
+        metavar="SECONDS",
+        help="how long a Dispatcher waits for a rank (default: 60)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    num_gpus = count_gpus(args.device)
+    if args.against and not num_gpus:
+        raise InvalidInput(f"--against {args.against} needs a GPU")
+    if args.transport == "peer" and not num_gpus:
+        raise InvalidInput("--transport peer needs a GPU")
+    if args.output and not _can_replace(args.output.resolve()):
+        raise InvalidInput(f"cannot write {args.output}; name a plain file in a writable folder")
+
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        from ep_layers.tools.bench.run import run_rank
+
+        num_ranks = int(os.environ["WORLD_SIZE"])
+        if args.ranks not in (None, num_ranks):
+            raise InvalidInput(f"--ranks is {args.ranks}, but the launcher started {num_ranks}")
+        return run_rank(args, list_cases(args, num_ranks, num_gpus > 0), num_gpus > 0)
+
+    num_ranks = args.ranks or {0: 2, 1: 8}.get(num_gpus, num_gpus)
+    list_cases(args, num_ranks, num_gpus > 0)  # refuses a bad shape before any rank starts
+    return _start_ranks(args, Placement(num_ranks, num_gpus))
+
+
+def _start_ranks(args: argparse.Namespace, placement: Placement) -> int:
+    """The report comes back in a file, so what was measured survives a crash of the ranks."""
+    with tempfile.TemporaryDirectory(prefix="ep-bench-") as directory:
+        output = args.output or Path(directory, "report.json")
+        earlier = _last_change(output)
+        arguments = ["-m", "ep_layers.tools", *args.argv, "--no-report", f"--output={output}"]
+        status = launch(arguments, placement)
+        if _last_change(output) != earlier:
+            print_report(json.loads(output.read_text()), as_json=args.json)
+    return status
+
+
+def _can_replace(path: Path) -> bool:
+    is_plain = path.is_file() or not path.exists()
+    return is_plain and path.parent.is_dir() and os.access(path.parent, os.W_OK)
+
+
+def _last_change(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
