@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -35,6 +37,7 @@ class StepFailed(Exception):
 class _Failure:
     message: str
     in_step: bool
+    trace: str
 
 
 class Team:
@@ -81,6 +84,8 @@ class Team:
         dist.all_gather_object(values, value)
         if failures := [value for value in values if isinstance(value, _Failure)]:
             worst = min(failures, key=lambda failure: failure.in_step)
+            if self.rank == 0 and not worst.in_step:
+                print(worst.trace, end="", file=sys.stderr)
             raise StepFailed(worst.message, worst.in_step)
         return values
 
@@ -93,7 +98,7 @@ class Team:
             raise
         except Exception as error:
             message = f"rank {self.rank}: {type(error).__name__}: {error}"
-            outcome = _Failure(message, in_step=isinstance(error, WrongResult))
+            outcome = _Failure(message, isinstance(error, WrongResult), traceback.format_exc())
         self.gather(outcome)
         return result
 
