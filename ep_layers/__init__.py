@@ -1,0 +1,58 @@
+"""Expert-parallel mixture-of-experts layers for PyTorch and Megatron-Core."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ep_layers.errors import CapacityExceeded, EPError, InvalidInput, PeerTimeout, RankMismatch
+
+if TYPE_CHECKING:
+    from ep_layers.dispatcher import Dispatcher
+    from ep_layers.modules.layer import EPMoELayer
+    from ep_layers.modules.router import Routing
+    from ep_layers.plan import Dispatched, Plan
+    from ep_layers.training.ddp import prepare_ddp
+    from ep_layers.training.model import check, router_stats, set_aux_loss_scale, use_dispatcher
+    from ep_layers.training.optimizer import clip_grad_norm_, prepare_optimizer
+
+__all__ = [
+    "CapacityExceeded",
+    "Dispatched",
+    "Dispatcher",
+    "EPError",
+    "EPMoELayer",
+    "InvalidInput",
+    "PeerTimeout",
+    "Plan",
+    "RankMismatch",
+    "Routing",
+    "check",
+    "clip_grad_norm_",
+    "prepare_ddp",
+    "prepare_optimizer",
+    "router_stats",
+    "set_aux_loss_scale",
+    "use_dispatcher",
+]
+
+# Imported on first use, so that the command line starts without PyTorch.
+_MODULES = {
+    "dispatcher": ["Dispatcher"],
+    "modules.layer": ["EPMoELayer"],
+    "modules.router": ["Routing"],
+    "plan": ["Dispatched", "Plan"],
+    "training.ddp": ["prepare_ddp"],
+    "training.model": ["check", "router_stats", "set_aux_loss_scale", "use_dispatcher"],
+    "training.optimizer": ["clip_grad_norm_", "prepare_optimizer"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,132 @@
+"""Checks of a Dispatcher's arguments.
+
+The checks of a call return their error rather than raise it: it travels in the call's header, so
+that every rank gets it.
+"""
+
+import operator
+from typing import Any
+
+import torch
+
+from ep_layers.errors import CapacityExceeded, EPError, InvalidInput
+from ep_layers.plan import Plan
+from ep_layers.transport.base import Transport
+from ep_layers.transport.header import DTYPES, MAX_ROWS
+
+MAX_ROW_BYTES = 2**30
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        count = None
+    if count is None or isinstance(value, bool) or not least <= count <= MAX_ROWS:
+        raise InvalidInput(
+            f"{name} is {value!r}, but must be an integer from {least} to {MAX_ROWS}"
+        )
+    return count
+
+
+def is_rows(value: object) -> bool:
+    """Whether `value` has a width and a dtype that a result can take from it."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.dim() == 2
+        and value.dtype in DTYPES
+        and 0 < value.shape[1] * value.element_size() <= MAX_ROW_BYTES
+    )
+
+
+def _show(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def _tensors_fault(rank: int, transport: Transport, **tensors: Any) -> EPError | None:
+    """The first of `tensors` holds the rows."""
+    for name, value in tensors.items():
+        if not isinstance(value, torch.Tensor):
+            return InvalidInput(f"rank {rank} passed {_show(value)} as {name}; pass a tensor")
+        if value.device != transport.device:
+            return InvalidInput(
+                f"rank {rank} has {name} on {value.device}, but this Dispatcher runs on "
+                f"{transport.device}; move it there, or make a new Dispatcher"
+            )
+        if value.layout != torch.strided or hasattr(value, "device_mesh"):
+            return InvalidInput(
+                f"rank {rank} passed a {value.layout} {type(value).__name__} as {name}; "
+                "pass a plain dense tensor"
+            )
+    name, rows = next(iter(tensors.items()))
+    if not is_rows(rows):
+        return InvalidInput(
+            f"rank {rank} passed {_show(rows)} as {name}; it must have 2 dimensions, rows of 1 to "
+            f"{MAX_ROW_BYTES} bytes, and dtype bfloat16, float16, float32 or float64"
+        )
+    if rows.dtype == torch.float64 and transport.name == "peer":
+        return InvalidInput(
+            f"rank {rank} has {name} in float64, which the peer transport does not carry; "
+            "use transport='collective'"
+        )
+    return None
+
+
+def dispatch_fault(
+    rank: int, transport: Transport, max_tokens: int | None, x: Any, ids: Any, weights: Any
+) -> EPError | None:
+    if fault := _tensors_fault(rank, transport, x=x, topk_idx=ids, topk_weights=weights):
+        return fault
+    num_tokens = x.shape[0]
+    if ids.dim() != 2 or ids.shape[0] != num_tokens or ids.dtype not in (torch.int32, torch.int64):
+        return InvalidInput(
+            f"rank {rank} passed {_show(ids)} as topk_idx; for x of shape {list(x.shape)} it must "
+            f"be int32 or int64, of shape [{num_tokens}, K]"
+        )
+    if weights.shape != ids.shape or weights.dtype not in DTYPES:
+        return InvalidInput(
+            f"rank {rank} passed {_show(weights)} as topk_weights; it must be floating point, of "
+            f"topk_idx's shape {list(ids.shape)}"
+        )
+    if max_tokens is not None and num_tokens > max_tokens:
+        return CapacityExceeded(
+            f"rank {rank} has {num_tokens} tokens, but max_tokens_per_rank is {max_tokens}; "
+            "raise it or leave it unset"
+        )
+    if max(ids.numel(), num_tokens) > MAX_ROWS:
+        return CapacityExceeded(
+            f"rank {rank} has {num_tokens} tokens with {ids.numel()} routes, but the limit is "
+            f"{MAX_ROWS}; dispatch fewer tokens at a time"
+        )
+    return None
+
+
+def plan_fault(rank: int, transport: Transport | None, plan: Any) -> EPError | None:
+    if not isinstance(plan, Plan):
+        return InvalidInput(f"rank {rank} passed {_show(plan)} as plan; pass a dispatch's .plan")
+    if plan._transport is not transport:
+        return InvalidInput(
+            f"rank {rank} passed a plan of another Dispatcher; combine with the one that made it"
+        )
+    return None
+
+
+def combine_fault(
+    rank: int, transport: Transport, plan: Plan, rows: Any, weights: Any
+) -> EPError | None:
+    optional = {} if weights is None else {"weights": weights}
+    if fault := _tensors_fault(rank, transport, rows=rows, **optional):
+        return fault
+    if rows.shape[0] != plan.num_rows:
+        return InvalidInput(
+            f"rank {rank} passed {rows.shape[0]} rows to combine, but its plan has "
+            f"{plan.num_rows}; pass one for each dispatched row, padding included"
+        )
+    if weights is not None and (weights.shape != (plan.num_rows,) or weights.dtype not in DTYPES):
+        return InvalidInput(
+            f"rank {rank} passed {_show(weights)} as weights; they must be floating point, of "
+            f"shape [{plan.num_rows}]"
+        )
+    return None

@@ -1,0 +1,212 @@
+"""Dispatch and combine as each other's backward.
+
+`start_*` and its hook are two autograd nodes, joined only by an empty tensor. In backward they
+swap roles: the hook's node starts the reverse transfer and the start's node waits for it, so work
+placed between them overlaps a transfer in both passes. Buffers travel on a per-call object,
+because the engine may read or copy any gradient that it is handed.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from ep_layers.plan import Dispatched, Plan, weight_dtype
+from ep_layers.transport.header import (
+    DTYPES,
+    ROWS_NEED_GRAD,
+    WEIGHTED,
+    WEIGHTS_NEED_GRAD,
+    Header,
+    Operation,
+)
+from ep_layers.transport.link import Link
+
+Tensor = torch.Tensor
+Gradients = tuple[Tensor | None, Tensor | None]
+
+
+def gradient_flags(rows: object, weights: object) -> int:
+    """The header's flags for these two inputs, whatever they are."""
+    if not torch.is_grad_enabled():
+        return 0
+    return ROWS_NEED_GRAD * (isinstance(rows, Tensor) and rows.requires_grad) | (
+        WEIGHTS_NEED_GRAD * (isinstance(weights, Tensor) and weights.requires_grad)
+    )
+
+
+class _Call(abc.ABC):
+    """What the two nodes of one call share. It never holds a result, which would be a cycle."""
+
+    plan: Plan
+
+    def __init__(self, link: Link, header: Header) -> None:
+        self.link = link
+        self.flags = header.flags
+        self.refused = bool(header.refusal)
+        self.reverse: Callable[[], Any] | None = None
+
+    def backward_header(self, operation: Operation, rows: Tensor | None) -> Header:
+        if rows is None:
+            return Header(operation, flags=self.flags)
+        return Header(
+            operation, hidden=rows.shape[1], dtype=DTYPES.index(rows.dtype), flags=self.flags
+        )
+
+    @abc.abstractmethod
+    def start_backward(self, *grads: Tensor | None) -> Callable[[], Any]: ...
+
+    @abc.abstractmethod
+    def finish_backward(self, arrived: Any, *saved: Tensor | None) -> Gradients: ...
+
+
+class _DispatchCall(_Call):
+    def start_backward(self, *grads: Tensor | None) -> Callable[[], Any]:
+        plan, transport = self.plan, self.link.connected()
+        rows, values = grads
+        if not self.flags & ROWS_NEED_GRAD:
+            rows = None
+        elif rows is None:
+            rows = torch.zeros(
+                plan.num_rows, plan._hidden, dtype=plan._dtype, device=transport.device
+            )
+        if not self.flags & WEIGHTS_NEED_GRAD:
+            values = None
+        elif values is None:
+            dtype = weight_dtype(plan._dtype)
+            values = torch.zeros(plan.num_rows, dtype=dtype, device=transport.device)
+        header = self.backward_header(Operation.DISPATCH_BACKWARD, rows)
+        return transport.combine(self.link.options, header, plan, rows, None, values)
+
+    def finish_backward(self, arrived: Any, *saved: Tensor | None) -> Gradients:
+        return arrived
+
+
+class _CombineCall(_Call):
+    def __init__(self, link: Link, header: Header, plan: Plan) -> None:
+        super().__init__(link, header)
+        self.plan, self.hidden, self.dtype = plan, header.hidden, DTYPES[header.dtype]
+
+    def start_backward(self, *grads: Tensor | None) -> Callable[[], Any]:
+        (grad,), transport = grads, self.link.connected()
+        if grad is None:
+            shape = (self.plan.num_tokens, self.hidden)
+            grad = torch.zeros(shape, dtype=self.dtype, device=transport.device)
+        header = self.backward_header(Operation.COMBINE_BACKWARD, grad)
+        return transport.redispatch(self.link.options, header, self.plan, grad)
+
+    def finish_backward(self, arrived: Any, *saved: Tensor | None) -> Gradients:
+        dots = None
+        if self.flags & WEIGHTED:
+            rows, weights = saved
+            assert weights is not None
+            weights = weights.to(weight_dtype(self.dtype))
+            dots = self.link.connected().weigh_gradient(self.plan, arrived, rows, weights)
+        return arrived if self.flags & ROWS_NEED_GRAD else None, dots
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, rows: Any, weights: Any) -> Tensor:
+        ctx.call = call
+        if call.flags & WEIGHTED and not call.refused:
+            ctx.save_for_backward(rows if call.flags & WEIGHTS_NEED_GRAD else None, weights)
+        # On the transport's device, so that the engine runs both nodes on one thread.
+        return torch.empty(0, device=call.link.connected().device)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        call = ctx.call
+        reverse, call.reverse = call.reverse, None
+        arrived = reverse()
+        if call.refused:  # its inputs may have any shape
+            return None, None, None
+        return None, *call.finish_backward(arrived, *ctx.saved_tensors)
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, joint: Tensor, results: list[Tensor]) -> tuple[Tensor, ...]:
+        ctx.call, ctx.device = call, joint.device
+        ctx.set_materialize_grads(False)
+        if isinstance(call, _DispatchCall):
+            bits = (ROWS_NEED_GRAD, WEIGHTS_NEED_GRAD)
+            ctx.mark_non_differentiable(
+                *(result for result, bit in zip(results, bits, strict=True) if not call.flags & bit)
+            )
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.call.reverse = ctx.call.start_backward(*grads)
+        return None, torch.empty(0, device=ctx.device), None
+
+
+class _Hook:
+    """Waits for a transfer and returns its result; called again, returns the same result."""
+
+    def __init__(self, link: Link, wait: Callable[[], Any]) -> None:
+        self._link = link
+        self._wait: Callable[[], Any] | None = wait
+        self._result: Any = None
+
+    def __call__(self) -> Any:
+        if self._wait is not None:
+            self._link.raise_if_ended()
+            self._result, self._wait = self._wait(), None
+        return self._result
+
+
+def start_dispatch(
+    link: Link, header: Header, x: Any, topk_idx: Any, topk_weights: Any
+) -> Callable[[], Dispatched]:
+    inputs = None
+    if not header.refusal:
+        weights = topk_weights.detach().to(weight_dtype(x.dtype))
+        inputs = (x.detach(), topk_idx, weights)
+    wait = link.connected().dispatch(link.options, header, inputs)
+    if not header.flags:
+        return _Hook(link, wait)
+    call = _DispatchCall(link, header)
+    joint = _Start.apply(call, x, topk_weights)
+
+    def finish() -> Dispatched:
+        got = wait()
+        call.plan = got.plan
+        with torch.enable_grad():  # the start decides, as the other ranks were told
+            tokens, weights = _Finish.apply(call, joint, [got.tokens, got.weights])
+        counts = got.tokens_per_expert, got.tokens_per_expert_cpu
+        return Dispatched(tokens, weights, *counts, got.offsets, got.plan)
+
+    return _Hook(link, finish)
+
+
+def start_combine(
+    link: Link, header: Header, rows: Any, plan: Plan, weights: Any
+) -> Callable[[], Tensor]:
+    plain_rows = plain_weights = None
+    if not header.refusal:
+        plain_rows = rows.detach()
+        if weights is not None:
+            plain_weights = weights.detach().to(weight_dtype(rows.dtype))
+    wait = link.connected().combine(link.options, header, plan, plain_rows, plain_weights, None)
+    if not header.flags & (ROWS_NEED_GRAD | WEIGHTS_NEED_GRAD):
+        return _Hook(link, lambda: wait()[0])
+    call = _CombineCall(link, header, plan)
+    joint = _Start.apply(call, rows, weights)
+
+    def finish() -> Tensor:
+        with torch.enable_grad():
+            return _Finish.apply(call, joint, [wait()[0]])[0]
+
+    return _Hook(link, finish)
+
+
+def redispatch(x: Tensor, plan: Plan) -> Callable[[], Tensor]:
+    """Send x [T, H] along a saved plan, as combine's backward does, outside autograd."""
+    header = Header(Operation.COMBINE_BACKWARD, hidden=x.shape[1], dtype=DTYPES.index(x.dtype))
+    return plan._transport.redispatch(plan._options, header, plan, x.detach())

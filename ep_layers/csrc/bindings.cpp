@@ -1,0 +1,173 @@
+// The extension takes addresses, sizes and streams, and includes no PyTorch header. Python checks
+// every tensor before the call.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstring>
+#include <string_view>
+
+#include "launcher.h"
+#include "mapping.h"
+
+namespace py = pybind11;
+
+namespace ep {
+namespace {
+
+using Address = uintptr_t;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <typename T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// A plan is two int32 tensors: `home`, sized by this rank's tokens, and `lists`, by its rows.
+int64_t home_words(int64_t num_routes, int num_local_experts) {
+  return (sizeof(PlanState) + num_local_experts * sizeof(Segment)) / 4 + num_routes;
+}
+
+int64_t list_words(int64_t num_visits, int64_t num_routes) {
+  return num_visits * sizeof(Visit) / 4 + 2 * num_routes;
+}
+
+Plan make_plan(Address home, int num_tokens, int top_k, int num_local_experts, int alignment) {
+  Plan plan = {};
+  plan.state = at<PlanState>(home);
+  plan.segments = reinterpret_cast<Segment*>(plan.state + 1);
+  plan.terms = reinterpret_cast<int*>(plan.segments + num_local_experts);
+  plan.num_tokens = num_tokens;
+  plan.top_k = top_k;
+  plan.num_local_experts = num_local_experts;
+  plan.alignment = alignment;
+  return plan;
+}
+
+void add_lists(Plan& plan, Address lists, int num_visits, int num_routes, int num_rows) {
+  plan.visits = at<Visit>(lists);
+  plan.route_rows = reinterpret_cast<int*>(plan.visits + num_visits);
+  plan.route_ids = plan.route_rows + num_routes;
+  plan.num_rows = num_rows;
+}
+
+Operation make_operation(std::string_view header, const Plan& plan, uint64_t report_id) {
+  if (header.size() != sizeof(Header)) throw std::invalid_argument("not a header");
+  Operation op = {};
+  std::memcpy(&op.header, header.data(), sizeof(Header));
+  op.plan = plan;
+  op.report_id = report_id;
+  return op;
+}
+
+void bind_mapping(py::module_& m) {
+  py::register_exception<OutOfMemory>(m, "OutOfMemory", PyExc_RuntimeError);
+  py::enum_<Sharing>(m, "Sharing")
+      .value("NONE", Sharing::kNone)
+      .value("FILE_DESCRIPTOR", Sharing::kFileDescriptor)
+      .value("FABRIC", Sharing::kFabric);
+  py::class_<Mapping>(m, "Mapping")
+      .def(py::init<int, int, int, size_t, Sharing>())
+      .def("export_file_descriptor", &Mapping::export_file_descriptor)
+      .def("export_fabric_handle",
+           [](const Mapping& self) { return py::bytes(self.export_fabric_handle()); })
+      .def("map_file_descriptor", &Mapping::map_file_descriptor, WithoutGil())
+      .def("map_fabric_handle", &Mapping::map_fabric_handle, WithoutGil())
+      .def("release", &Mapping::release, WithoutGil())
+      .def_property_readonly("address", &Mapping::address)
+      .def_property_readonly("block_bytes", &Mapping::block_bytes);
+}
+
+void bind_arguments(py::module_& m) {
+  m.def("home_words", home_words);
+  m.def("list_words", list_words);
+  py::class_<Settings>(m, "Settings").def(py::init<int, bool, double>());
+  py::class_<Plan>(m, "Plan")
+      .def(py::init([] { return Plan{}; }))
+      .def(py::init(&make_plan))
+      .def("add_lists", add_lists);
+  py::class_<Routing>(m, "Routing")
+      .def(py::init([](Address ids, bool int64, Address weights, Address counts, Address offsets) {
+        return Routing{at<void>(ids), int64, at<float>(weights), at<int64_t>(counts),
+                       at<int>(offsets)};
+      }));
+  py::class_<Report>(m, "Report")
+      .def_property_readonly("proceeds", [](const Report& r) { return r.verdict == kProceed; })
+      .def_property_readonly("must_grow", [](const Report& r) { return r.verdict == kGrowWindow; })
+      .def_readonly("num_rows", &Report::num_rows)
+      .def_readonly("num_visits", &Report::num_visits)
+      .def_readonly("num_routes", &Report::num_routes)
+      .def_readonly("max_window_bytes", &Report::max_window_bytes)
+      .def_readonly("max_slots", &Report::max_slots)
+      .def_readonly("max_routes", &Report::max_routes)
+      .def("copy_counts", [](const Report& r, Address counts, int num_local_experts) {
+        std::memcpy(at<void>(counts), r.tokens_per_expert, num_local_experts * sizeof(int64_t));
+      });
+}
+
+// A launch can block on a full queue, so it lets go of the GIL.
+void bind_launcher(py::module_& m) {
+  py::class_<Launcher>(m, "Launcher")
+      .def(py::init<int, Address, int, int, Address, int64_t, Address>())
+      .def("set_window", &Launcher::set_window, WithoutGil())
+      .def(
+          "dispatch",
+          [](Launcher& self, const Settings& settings, Address after, std::string_view header,
+             uint64_t report_id, const Plan& plan, const Routing* routing, int steps, Address x,
+             Address rows, Address row_weights, bool zeroes_tail) {
+            self.dispatch(settings, after,
+                          {make_operation(header, plan, report_id), routing ? *routing : Routing{},
+                           routing != nullptr, steps, at<char>(x), at<char>(rows),
+                           at<float>(row_weights), zeroes_tail});
+          },
+          WithoutGil())
+      .def(
+          "combine",
+          [](Launcher& self, const Settings& settings, Address after, std::string_view header,
+             uint64_t report_id, const Plan& plan, Address rows, Address weights, Address y,
+             bool has_values, Address values, Address route_values) {
+            self.combine(
+                settings, after,
+                {make_operation(header, plan, report_id), at<char>(rows), at<float>(weights),
+                 at<char>(y), has_values, at<float>(values), at<float>(route_values)});
+          },
+          WithoutGil())
+      .def(
+          "weigh",
+          [](Launcher& self, Address stream, const Plan& plan, int dtype, int row_bytes,
+             Address grad, Address rows, Address weights, Address dots) {
+            self.weigh(stream, static_cast<DType>(dtype),
+                       {plan, row_bytes, at<char>(grad), at<char>(rows), at<float>(weights),
+                        at<float>(dots)});
+          },
+          WithoutGil())
+      .def("leave", &Launcher::leave, WithoutGil())
+      .def("is_idle", &Launcher::is_idle)
+      .def("wait_for_report", &Launcher::wait_for_report, WithoutGil())
+      .def("report", &Launcher::report, py::return_value_policy::reference)
+      .def("missing_ranks", &Launcher::missing_ranks)
+      .def("take_fault", [](Launcher& self) -> std::optional<py::bytes> {
+        if (const auto headers = self.take_fault()) return py::bytes(*headers);
+        return std::nullopt;
+      });
+}
+
+}  // namespace
+}  // namespace ep
+
+PYBIND11_MODULE(_C, m) {
+  m.attr("MAX_RANKS") = ep::kMaxRanks;
+  m.attr("MAX_EXPERTS") = ep::kMaxExperts;
+  m.attr("MAX_ROWS") = ep::kMaxRows;
+  m.attr("HEADER_BYTES") = sizeof(ep::Header);
+  m.attr("CONTROL_BYTES") = sizeof(ep::Control);
+  m.attr("MAILBOX_BYTES") = sizeof(ep::Mailbox);
+  m.attr("LIST_BYTES_PER_ROUTE") = sizeof(ep::SentRoute) + sizeof(int);
+  m.attr("SEND") = static_cast<int>(ep::kSend);
+  m.attr("RECEIVE") = static_cast<int>(ep::kReceive);
+  m.def("load_kernels", ep::load_kernels);
+  m.def("create_urgent_stream", ep::create_urgent_stream);
+  m.def("launch_count", ep::launch_count);
+  ep::bind_mapping(m);
+  ep::bind_arguments(m);
+  ep::bind_launcher(m);
+}

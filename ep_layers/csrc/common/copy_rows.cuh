@@ -1,0 +1,94 @@
+// Copies rows, each read once and stored to one or more places.
+#pragma once
+
+#include "rows.cuh"
+#include "sync.cuh"
+
+namespace ep {
+
+// Row i of `targets`, for each i in target_rows[0, num_targets), or for `row` if that is null.
+struct Copy {
+  const char* source;
+  const int* target_rows;
+  int num_targets;
+  int row;
+};
+
+// Cuts rows into pieces that fit a warp's buffer, and pieces into tickets. Short rows share a
+// buffer, one to a lane, so that they too keep many bytes in flight.
+class RowCopier {
+ public:
+  __device__ RowCopier(Buffer& buffer, char* targets, int num_rows, int row_bytes)
+      : buffer_(buffer), targets_(targets), row_bytes_(row_bytes) {
+    constexpr int kVectorBatchBytes = 8192;
+    const int capacity = buffer.bytes() ? buffer.bytes() : max(row_bytes, kVectorBatchBytes);
+    piece_bytes_ = piece_bytes(row_bytes, capacity);
+    pieces_per_row_ = ceil_div(row_bytes, piece_bytes_);
+    num_pieces_ = num_rows * pieces_per_row_;  // cut rows are long, so this fits
+    batch_ = items_per_ticket(num_pieces_, min(32, capacity / piece_bytes_));
+  }
+
+  __device__ int num_tickets() const { return ceil_div(num_pieces_, batch_); }
+
+  // For one warp. describe(i) gives the Copy of row i.
+  template <typename Describe>
+  __device__ void run(int ticket, Describe describe) {
+    const int first = ticket * batch_, count = min(batch_, num_pieces_ - first);
+#if EP_HAS_TMA
+    if (buffer_.bytes()) {
+      Copy copy = {};
+      int offset = 0, bytes = 0;
+      if (lane_idx() < count) {
+        copy = describe((first + lane_idx()) / pieces_per_row_);
+        offset = (first + lane_idx()) % pieces_per_row_ * piece_bytes_;
+        bytes = min(piece_bytes_, row_bytes_ - offset);
+      }
+      const int slot = lane_idx() * piece_bytes_;
+      buffer_.start_load(slot, copy.source + offset, bytes);
+      int row = copy.target_rows ? copy.target_rows[0] : copy.row;
+      buffer_.wait();
+      for (int j = 0; j < copy.num_targets; ++j) {
+        if (j > 0) row = copy.target_rows[j];
+        bulk_store(target(row) + offset, buffer_.data() + slot, bytes);
+      }
+      bulk_commit();
+      return;
+    }
+#endif
+    for (int i = 0; i < count; ++i) {
+      const Copy copy = describe(first + i);
+      with_vector(row_bytes_, [&](auto vector) { copy_by_vectors<decltype(vector)>(copy); });
+    }
+  }
+
+ private:
+  __device__ char* target(int row) const { return targets_ + int64_t{row} * row_bytes_; }
+
+  template <typename Vector>
+  __device__ void copy_by_vectors(const Copy& copy) const {
+    constexpr int kUnroll = 8;
+    const int num_vectors = row_bytes_ / sizeof(Vector);
+    const Vector* source = reinterpret_cast<const Vector*>(copy.source);
+    for (int first = lane_idx(); first < num_vectors; first += 32 * kUnroll) {
+      Vector vectors[kUnroll];
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        if (first + 32 * u < num_vectors) vectors[u] = __ldcg(source + first + 32 * u);
+      }
+      for (int j = 0; j < copy.num_targets; ++j) {
+        Vector* out =
+            reinterpret_cast<Vector*>(target(copy.target_rows ? copy.target_rows[j] : copy.row));
+#pragma unroll
+        for (int u = 0; u < kUnroll; ++u) {
+          if (first + 32 * u < num_vectors) out[first + 32 * u] = vectors[u];
+        }
+      }
+    }
+  }
+
+  Buffer& buffer_;
+  char* targets_;
+  int row_bytes_, piece_bytes_, pieces_per_row_, num_pieces_, batch_;
+};
+
+}  // namespace ep

@@ -1,0 +1,189 @@
+// What lies where: in the control block, in the window, in a plan and in pinned host memory.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace ep {
+
+constexpr int kMaxRanks = 128;
+constexpr int kMaxExperts = 16384;
+constexpr int kMaxRows = 0x7fff0000;
+constexpr int kNumWarps = 16;
+constexpr int kNumThreads = 32 * kNumWarps;
+
+enum DType { kBFloat16, kFloat16, kFloat32 };
+
+// transport/header.py has the same fields in the same order.
+struct alignas(16) Header {
+  static constexpr int kNumAgreed = 7;  // the leading fields, which must be equal on all ranks
+  int64_t operation, dispatcher, plan, hidden, dtype, flags, static_top_k;
+  int64_t refusal, failed_plan, bad_token, bad_id, num_experts, num_rows, max_recv_rows;
+  int64_t num_tokens, top_k, window_bytes, lists_offset;
+  char message[368];
+
+  __host__ __device__ int64_t row_bytes() const { return hidden * (dtype == kFloat32 ? 4 : 2); }
+};
+static_assert(sizeof(Header) == 32 * sizeof(uint4), "one warp stores a header at once");
+
+// What all ranks conclude from one set of headers.
+enum Verdict : uint32_t { kUndecided, kProceed, kGrowWindow, kFailed, kPeerMissing };
+
+struct RankSet {
+  uint32_t words[kMaxRanks / 32];
+};
+
+// "Operations from this one on cannot finish, for want of these ranks."
+struct Notice {
+  uint64_t from_sequence;  // 0: no notice. Stored last, with release.
+  RankSet missing;
+};
+
+// A rank orders its peers rank+1, rank+2, ... and itself last.
+__device__ inline int turn_of(int peer, int rank, int num_ranks) {
+  return (peer - rank - 1 + num_ranks) % num_ranks;
+}
+
+// A "visit" is a token on one rank that it is routed to: what crosses a link once.
+struct Counts {
+  // Routes per expert [E], then routes and visits per destination's turn [R] each.
+  int totals[kMaxExperts + 2 * kMaxRanks];
+  int route_start[kMaxRanks + 1];
+  int visit_start[kMaxRanks + 1];
+};
+
+// The window. Rows come first: staged tokens in dispatch, one slot per remote visit in combine.
+// At Header::lists_offset, dispatch has SentRoute[T·K] and then each visit's first route,
+// int[T·K], both grouped by destination. Combine has float[T·K] there, for the routes' values.
+struct alignas(16) SentRoute {
+  int row;  // on the destination
+  int id;   // token · K + k
+  float weight;
+  int token;
+};
+
+// The part of one source's lists that is meant for this rank.
+struct Source {
+  const SentRoute* routes;
+  const int* first_routes;
+  int visit_start, num_visits;
+  int route_start, num_routes;
+  int visits_before, routes_before;  // summed over the sources of earlier turns
+};
+
+// Work that warps take by ticket, so that nothing relies on the whole grid being resident.
+struct alignas(128) Phase {
+  uint32_t next, done;
+};
+
+// Zero between kernels: the last block to leave clears it.
+struct Progress {
+  Phase count, scan, open, send, lists, receive;
+  uint32_t verdict;
+  uint32_t first_bad_route;  // complemented, so that 0 is none and the maximum is the first
+  uint32_t num_exited;
+};
+
+struct WindowTable {
+  char* base;     // rank r's window is at base + r · bytes
+  int64_t bytes;  // kernels read both from here, so that captured graphs survive growth
+};
+
+// One per rank, mapped by every rank. It never moves.
+struct Control {
+  static constexpr int kNumCounters = 1 << 18;
+
+  // Element r is written by rank r alone. Flags hold a sequence number and only grow.
+  uint64_t header_flags[kMaxRanks];
+  uint64_t data_flags[kMaxRanks];
+  Notice notices[kMaxRanks];
+  // Indexed by the sequence number's parity. A rank reaches operation s+2 only after it has seen
+  // every header of s+1, which a peer publishes after finishing s: so two slots are enough.
+  Header headers[2][kMaxRanks];
+  Counts counts[2];  // written by the owner, read by all
+
+  // The owner's alone.
+  uint64_t sequence;  // of the last operation opened; 64 bits never wrap
+  uint32_t gave_up;
+  WindowTable window;
+  Progress progress;
+  Source sources[kMaxRanks];   // by turn
+  int first_row[kMaxExperts];  // where this rank's routes to each expert start on its rank
+  int counters[kNumCounters];  // the counting sort's [bin][chunk]
+};
+
+// For a host that waits for an operation's verdict.
+struct Report {
+  uint64_t id;  // stored last, with release
+  int64_t verdict, num_rows, num_visits, num_routes;
+  int64_t max_window_bytes, max_slots, max_routes;  // over all ranks
+  int64_t tokens_per_expert[kMaxExperts];
+};
+
+// Pinned host memory.
+struct Mailbox {
+  uint64_t abort;  // set by the host: stop waiting
+  Notice notice;
+  uint64_t has_fault;  // set by the device, cleared by the host once it has raised the error
+  Header fault[kMaxRanks];
+  Report report;
+};
+
+struct Channel {
+  char* controls;
+  int64_t control_stride;
+  Mailbox* mailbox;
+  uint64_t timeout_ns;
+  int rank, num_ranks;
+  int buffer_bytes;  // shared memory per warp; 0 where rows move by vector loads
+
+  __host__ __device__ Control* control(int r) const {
+    return reinterpret_cast<Control*>(controls + r * control_stride);
+  }
+  __host__ __device__ Control* own() const { return control(rank); }
+  __device__ char* window(int r) const { return own()->window.base + r * own()->window.bytes; }
+};
+
+// A token that came to this rank. Its rows are route_rows[first_route, first_route + num_routes).
+struct alignas(16) Visit {
+  int token;
+  int slot;  // in its home's window, for combine
+  int first_route;
+  uint32_t source : 8, num_routes : 24;
+};
+
+// A term of a sum: a row of this rank if it is 0 or more, and otherwise one of these.
+constexpr int kNoRoute = -1;
+constexpr int kInEarlierSlot = -2;  // an earlier route of the token went to the same rank
+constexpr int kFirstSlot = -3;      // slot s of this rank's window is kFirstSlot - s
+
+struct PlanState {
+  int64_t number;  // the sequence number of its dispatch
+  int failed, num_visits;
+};
+
+struct Segment {
+  int end, padded_end;
+};
+
+struct Plan {
+  PlanState* state;
+  Segment* segments;  // [E/R]
+  int* terms;         // [T·K], for this rank's own tokens
+  Visit* visits;      // sources interleaved by turn, so that movers use all links at once
+  int* route_rows;
+  int* route_ids;
+  int num_tokens, top_k, num_local_experts, num_rows;
+  int alignment;
+};
+
+// What every kernel that takes part in an operation is told.
+struct Operation {
+  Header header;
+  Channel channel;
+  Plan plan;
+  uint64_t report_id;  // 0: the host does not wait for the verdict
+};
+
+}  // namespace ep

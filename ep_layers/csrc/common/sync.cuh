@@ -1,0 +1,151 @@
+// Every wait: between the warps of one kernel, and between ranks.
+#pragma once
+
+#include "layout.cuh"
+#include "ptx.cuh"
+
+namespace ep {
+
+// One warp's share of a phase. All lanes call everything. Only running warps hold tickets, so a
+// phase ends however few blocks are resident.
+class Tickets {
+ public:
+  // There is always a ticket 0, so that some warp is the one to finish the phase.
+  __device__ Tickets(Phase* phase, int total) : phase_(phase), total_(max(total, 1)) { draw(); }
+
+  __device__ bool next(int& ticket) {
+    const uint32_t drawn = __shfl_sync(kAllLanes, drawn_, 0);
+    if (drawn >= total_) return false;
+    ticket = drawn;
+    ++num_taken_;
+    draw();  // its latency passes while the caller works
+    return true;
+  }
+
+  // Publishes this warp's writes, to other ranks too if `system`. True in the one warp that ends
+  // the phase, which has then acquired the writes of all the others.
+  __device__ bool finish(bool system) {
+    if (num_taken_ == 0) return false;
+    __syncwarp();
+    bool last = false;
+    if (lane_idx() == 0) {
+      system ? fence_system() : fence_gpu();
+      last = atomicAdd(&phase_->done, num_taken_) + num_taken_ == total_;
+      if (last) fence_gpu();
+    }
+    __syncwarp();
+    return __shfl_sync(kAllLanes, last, 0);
+  }
+
+  // For the whole block: ends the phase, and makes all of its writes visible. The wait is for
+  // warps that are running and wait for nothing, so it needs no deadline.
+  __device__ void finish_and_wait() {
+    finish(false);
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      while (load_acquire_gpu(&phase_->done) < total_) __nanosleep(32);
+    }
+    __syncthreads();
+  }
+
+ private:
+  __device__ void draw() {
+    if (lane_idx() == 0) drawn_ = atomicAdd(&phase_->next, 1u);
+  }
+
+  Phase* phase_;
+  uint32_t total_, drawn_ = 0, num_taken_ = 0;
+};
+
+// How many items go on one ticket: at most `most`, and fewer where warps would be left idle.
+__device__ inline int items_per_ticket(int64_t num_items, int most) {
+  const int64_t share = num_items / (2 * gridDim.x * kNumWarps);
+  return max(1, static_cast<int>(min(share, static_cast<int64_t>(most))));
+}
+
+using FlagArray = uint64_t (Control::*)[kMaxRanks];
+
+// For one warp: tells every rank, this one too, that all that the warp has written or acquired
+// is ready. The flag lies in the reader's memory and has this one writer.
+__device__ inline void signal_all(const Channel& channel, FlagArray flags, uint64_t sequence) {
+  __syncwarp();
+  for (int r = lane_idx(); r < channel.num_ranks; r += 32) {
+    store_release_system(&(channel.control(r)->*flags)[channel.rank], sequence);
+  }
+}
+
+// For one warp: ends operation `sequence` and all later ones, on every rank, and tells the host.
+__device__ inline void give_up(const Channel& channel, uint64_t sequence, const RankSet& missing) {
+  bool first = false;
+  if (lane_idx() == 0) first = atomicExch(&channel.own()->gave_up, 1u) == 0;
+  if (!__shfl_sync(kAllLanes, first, 0)) return;
+  for (int r = lane_idx(); r <= channel.num_ranks; r += 32) {
+    Notice* notice = r < channel.num_ranks ? &channel.control(r)->notices[channel.rank]
+                                           : &channel.mailbox->notice;
+    notice->missing = missing;
+    store_release_system(&notice->from_sequence, sequence);
+  }
+  __syncwarp();
+}
+
+__device__ inline RankSet only(int rank) {
+  RankSet set;
+#pragma unroll
+  for (int w = 0; w < kMaxRanks / 32; ++w) set.words[w] = rank / 32 == w ? 1u << rank % 32 : 0;
+  return set;
+}
+
+// For one warp: waits until every rank has signalled `flags` in this operation, which makes what
+// they published visible. False if the deadline passes, a rank gives up or the host aborts.
+__device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uint64_t sequence) {
+  constexpr uint64_t kEagerNs = 1'000'000;  // after this, poll slowly and ask the host too
+  const Control* own = channel.own();
+  const uint64_t start = now_ns();
+  while (true) {
+    // The clock is read first, so a rank is only blamed for being absent after the deadline.
+    const int64_t elapsed = __shfl_sync(kAllLanes, static_cast<int64_t>(now_ns() - start), 0);
+    const uint64_t waited = max(elapsed, int64_t{0});
+    RankSet missing = {};
+    bool any_missing = false;
+    int notifier = -1;
+#pragma unroll
+    for (int w = 0; w < kMaxRanks / 32; ++w) {
+      if (32 * w >= channel.num_ranks) continue;
+      const int r = 32 * w + lane_idx();
+      bool late = false, ended = false;
+      if (r < channel.num_ranks) {
+        late = load_acquire_system(&(own->*flags)[r]) < sequence;
+        const uint64_t from = load_acquire_system(&own->notices[r].from_sequence);
+        ended = from != 0 && from <= sequence;
+      }
+      missing.words[w] = __ballot_sync(kAllLanes, late);
+      any_missing |= missing.words[w] != 0;
+      if (const uint32_t lanes = __ballot_sync(kAllLanes, ended)) {
+        notifier = 32 * w + __ffs(lanes) - 1;
+      }
+    }
+    __syncwarp();
+    if (notifier >= 0) {
+      missing = own->notices[notifier].missing;
+    } else if (!any_missing) {
+      return true;
+    } else if (waited < channel.timeout_ns) {
+      if (waited < kEagerNs) continue;
+      __nanosleep(500);
+      const bool abort = lane_idx() == 0 && load_acquire_system(&channel.mailbox->abort);
+      if (!__any_sync(kAllLanes, abort)) continue;
+      missing = only(channel.rank);
+    }
+    give_up(channel, sequence, missing);
+    return false;
+  }
+}
+
+// The same, for the whole block.
+__device__ inline bool block_wait_for_all(const Channel& channel, FlagArray flags,
+                                          uint64_t sequence) {
+  __syncthreads();
+  return __syncthreads_and(warp_idx() != 0 || wait_for_all(channel, flags, sequence));
+}
+
+}  // namespace ep

@@ -1,0 +1,55 @@
+// Each kernel's arguments, and its address for cudaLaunchKernel.
+#pragma once
+
+#include "common/layout.cuh"
+
+namespace ep {
+
+// The inputs and small outputs of a dispatch that makes a new plan.
+struct Routing {
+  const void* ids;  // [T·K]
+  bool ids_are_int64;
+  const float* weights;        // [T·K]
+  int64_t* tokens_per_expert;  // [E/R]
+  int* offsets;                // [E/R]
+};
+
+// Where the host has to learn N before it can allocate the rows, a dispatch is two launches.
+enum Steps { kSend = 1, kReceive = 2 };
+
+struct DispatchArgs {
+  Operation op;
+  Routing routing;
+  bool makes_plan;
+  int steps;
+  const char* x;       // [T, H]
+  char* rows;          // [N, H]
+  float* row_weights;  // [N], for a new plan
+  bool zeroes_tail;    // also the rows after the last segment
+};
+
+struct CombineArgs {
+  Operation op;
+  const char* rows;      // [N, H]; H is 0 where only values travel
+  const float* weights;  // [N] or null
+  char* y;               // [T, H]
+  bool has_values;
+  const float* values;  // [N]
+  float* route_values;  // [T·K]
+};
+
+struct WeighArgs {
+  Plan plan;
+  int row_bytes;
+  char* grad;            // [N, H], scaled in place
+  const char* rows;      // [N, H], or null
+  const float* weights;  // [N]
+  float* dots;           // [N], with `rows`
+};
+
+const void* dispatch_kernel();
+const void* combine_kernel(DType dtype);
+const void* weigh_kernel(DType dtype);
+const void* leave_kernel();  // takes a Channel
+
+}  // namespace ep

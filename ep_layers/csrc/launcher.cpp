@@ -1,0 +1,160 @@
+#include "launcher.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "host.h"
+
+namespace ep {
+namespace {
+
+constexpr int kMaxBufferBytes = 14336;  // a 16th of an H100's shared memory, less the static part
+std::atomic<uint64_t> num_launches = 0;
+
+void launch_kernel(const void* kernel, int blocks, int threads, size_t shared_bytes,
+                   cudaStream_t stream, void* args) {
+  check(cudaLaunchKernel(kernel, blocks, threads, &args, shared_bytes, stream), "kernel launch");
+  ++num_launches;
+}
+
+uint64_t load_acquire(const uint64_t& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
+
+}  // namespace
+
+int load_kernels(int device) {
+  DeviceGuard guard(device);
+  std::vector<const void*> movers = {dispatch_kernel()}, others = {leave_kernel()};
+  for (DType dtype : {kBFloat16, kFloat16, kFloat32}) {
+    movers.push_back(combine_kernel(dtype));
+    others.push_back(weigh_kernel(dtype));
+  }
+  cudaFuncAttributes attributes;
+  for (const void* kernel : others) check(cudaFuncGetAttributes(&attributes, kernel), "loading");
+  int limit, bytes = kMaxBufferBytes;
+  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "loading");
+  for (const void* kernel : movers) {
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading");
+    const int fits = (limit - static_cast<int>(attributes.sharedSizeBytes)) / kNumWarps / 128 * 128;
+    bytes = std::min(bytes, attributes.ptxVersion >= 90 ? fits : 0);
+  }
+  for (const void* kernel : movers) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               bytes * kNumWarps),
+          "loading");
+  }
+  return bytes;
+}
+
+uintptr_t create_urgent_stream(int device) {
+  DeviceGuard guard(device);
+  int least, greatest;
+  cudaStream_t stream;
+  check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "reading stream priorities");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest), "making a stream");
+  return reinterpret_cast<uintptr_t>(stream);
+}
+
+uint64_t launch_count() { return num_launches; }
+
+Launcher::Launcher(int device, uintptr_t stream, int rank, int num_ranks, uintptr_t controls,
+                   int64_t control_stride, uintptr_t mailbox)
+    : device_(device),
+      buffer_bytes_(load_kernels(device)),
+      stream_(reinterpret_cast<cudaStream_t>(stream)),
+      channel_{reinterpret_cast<char*>(controls),
+               control_stride,
+               reinterpret_cast<Mailbox*>(mailbox),
+               0,
+               rank,
+               num_ranks,
+               0} {
+  DeviceGuard guard(device);
+  check(cudaMemsetAsync(channel_.own(), 0, sizeof(Control), stream_), "clearing the control block");
+  check(cudaStreamSynchronize(stream_), "clearing the control block");
+  check(cudaEventCreateWithFlags(&ready_, cudaEventDisableTiming), "making an event");
+}
+
+Launcher::~Launcher() { cudaEventDestroy(ready_); }
+
+void Launcher::set_window(uintptr_t address, int64_t bytes) {
+  DeviceGuard guard(device_);
+  const WindowTable table = {reinterpret_cast<char*>(address), bytes};
+  check(cudaMemcpyAsync(&channel_.own()->window, &table, sizeof(table), cudaMemcpyDefault, stream_),
+        "setting the window");
+  check(cudaStreamSynchronize(stream_), "setting the window");
+}
+
+void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t after, Operation& op,
+                      void* args) {
+  DeviceGuard guard(device_);
+  op.channel = channel_;
+  op.channel.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
+  op.channel.buffer_bytes = settings.use_tma && op.header.row_bytes() % 16 == 0 ? buffer_bytes_ : 0;
+  check(cudaEventRecord(ready_, reinterpret_cast<cudaStream_t>(after)), "recording an event");
+  check(cudaStreamWaitEvent(stream_, ready_), "waiting for an event");
+  launch_kernel(kernel, settings.num_sms, kNumThreads, op.channel.buffer_bytes * kNumWarps, stream_,
+                args);
+}
+
+void Launcher::dispatch(const Settings& settings, uintptr_t after, DispatchArgs args) {
+  launch(dispatch_kernel(), settings, after, args.op, &args);
+}
+
+void Launcher::combine(const Settings& settings, uintptr_t after, CombineArgs args) {
+  launch(combine_kernel(static_cast<DType>(args.op.header.dtype)), settings, after, args.op, &args);
+}
+
+void Launcher::weigh(uintptr_t stream, DType dtype, WeighArgs args) {
+  DeviceGuard guard(device_);
+  const int blocks = std::clamp(args.plan.num_rows / kNumWarps, 1, 1 << 16);
+  launch_kernel(weigh_kernel(dtype), blocks, kNumThreads, 0, reinterpret_cast<cudaStream_t>(stream),
+                &args);
+}
+
+void Launcher::leave(bool abort) {
+  DeviceGuard guard(device_);
+  if (abort) __atomic_store_n(&channel_.mailbox->abort, 1, __ATOMIC_RELEASE);
+  launch_kernel(leave_kernel(), 1, 32, 0, stream_, &channel_);
+}
+
+bool Launcher::is_idle() const {
+  const cudaError_t status = cudaStreamQuery(stream_);
+  if (status == cudaErrorNotReady) return false;
+  check(status, "a transfer");
+  return true;
+}
+
+bool Launcher::wait_for_report(uint64_t id, double seconds) const {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  while (load_acquire(report().id) != id) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      is_idle();  // throws if the device has failed
+      return false;
+    }
+    std::this_thread::yield();
+  }
+  return true;
+}
+
+std::optional<std::string> Launcher::take_fault() {
+  Mailbox* mailbox = channel_.mailbox;
+  if (!load_acquire(mailbox->has_fault)) return std::nullopt;
+  std::string headers(reinterpret_cast<const char*>(mailbox->fault),
+                      channel_.num_ranks * sizeof(Header));
+  __atomic_store_n(&mailbox->has_fault, 0, __ATOMIC_RELEASE);
+  return headers;
+}
+
+std::vector<int> Launcher::missing_ranks() const {
+  const Notice& notice = channel_.mailbox->notice;
+  std::vector<int> ranks;
+  if (!load_acquire(notice.from_sequence)) return ranks;
+  for (int r = 0; r < channel_.num_ranks; ++r) {
+    if (notice.missing.words[r / 32] >> r % 32 & 1) ranks.push_back(r);
+  }
+  return ranks;
+}
+
+}  // namespace ep

@@ -1,0 +1,59 @@
+// Launches one group's kernels on its stream, and reads what they leave in the mailbox.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels.cuh"
+
+namespace ep {
+
+// What may differ between the Dispatchers that share a Launcher.
+struct Settings {
+  int num_sms;
+  bool use_tma;
+  double timeout;  // seconds
+};
+
+// Loads every kernel now: a kernel's first use blocks the host for as long as another one waits.
+// Returns the shared memory per warp for bulk copies, or 0 where the code for this GPU has none.
+int load_kernels(int device);
+
+uintptr_t create_urgent_stream(int device);
+uint64_t launch_count();
+
+class Launcher {
+ public:
+  // `mailbox` is zeroed pinned memory. `controls` has one block per rank, and this one is zeroed.
+  Launcher(int device, uintptr_t stream, int rank, int num_ranks, uintptr_t controls,
+           int64_t control_stride, uintptr_t mailbox);
+  ~Launcher();
+  Launcher(const Launcher&) = delete;
+
+  void set_window(uintptr_t address, int64_t bytes);
+
+  // These run after the work queued on stream `after`. They fill in the arguments' channel.
+  void dispatch(const Settings& settings, uintptr_t after, DispatchArgs args);
+  void combine(const Settings& settings, uintptr_t after, CombineArgs args);
+  void weigh(uintptr_t stream, DType dtype, WeighArgs args);
+  void leave(bool abort);
+
+  bool is_idle() const;
+  bool wait_for_report(uint64_t id, double seconds) const;
+  const Report& report() const { return channel_.mailbox->report; }
+  std::optional<std::string> take_fault();  // the headers of the first operation that failed
+  std::vector<int> missing_ranks() const;
+
+ private:
+  void launch(const void* kernel, const Settings& settings, uintptr_t after, Operation& op,
+              void* args);
+
+  int device_, buffer_bytes_;
+  cudaStream_t stream_;
+  cudaEvent_t ready_;
+  Channel channel_;
+};
+
+}  // namespace ep

@@ -1,0 +1,20 @@
+// Tells the other ranks that this one will open no further operation, so that they fail at once
+// where they would have waited out their deadline.
+//
+// Warp roles. One warp.
+// Flags. Notice::from_sequence publishes the notice, in every rank's control block.
+#include "common/sync.cuh"
+#include "kernels.cuh"
+
+namespace ep {
+namespace {
+
+__global__ void leave(const __grid_constant__ Channel channel) {
+  give_up(channel, channel.own()->sequence + 1, only(channel.rank));
+}
+
+}  // namespace
+
+const void* leave_kernel() { return reinterpret_cast<const void*>(leave); }
+
+}  // namespace ep

@@ -1,0 +1,39 @@
+"""The Python face of csrc. The package works without it, on the collective transport."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def extension() -> Any:
+    return importlib.import_module("ep_layers._C")
+
+
+@functools.cache
+def load(device: torch.device) -> str | None:
+    """Load the kernels on `device`. Returns what is missing, if they cannot run there."""
+    try:
+        extension().load_kernels(device.index)
+    except ImportError as error:
+        return (
+            f"the CUDA extension is missing ({error}); put nvcc 12.4 or later on PATH, or set "
+            "CUDA_HOME, and install ep_layers again"
+        )
+    except RuntimeError as error:
+        major, minor = torch.cuda.get_device_capability(device)
+        return (
+            f"the CUDA extension cannot run on this GPU ({error}); it needs sm_80 or later, a "
+            f"build with TORCH_CUDA_ARCH_LIST={major}.{minor}, and a driver as new as its nvcc"
+        )
+    return None
+
+
+def launch_count() -> int:
+    """How many of the extension's kernels this process has launched."""
+    try:
+        return extension().launch_count()
+    except ImportError:
+        return 0

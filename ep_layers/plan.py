@@ -1,0 +1,51 @@
+"""What a dispatch leaves behind for its combine and for both backward passes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """Where each route's row went. It holds indices, never addresses or rows.
+
+    Each transport adds its own tables in a subclass.
+    """
+
+    num_tokens: int
+    top_k: int
+    num_rows: int
+    _hidden: int
+    _dtype: torch.dtype
+    _transport: Any  # the transport that made it
+    _options: Any  # those of the Dispatcher that made it
+
+    def __repr__(self) -> str:
+        return f"Plan(num_tokens={self.num_tokens}, top_k={self.top_k}, num_rows={self.num_rows})"
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatched:
+    """The rows that reached this rank, ordered by (expert, source rank, token, k).
+
+    Attributes:
+        tokens: [N, H], grouped by local expert.
+        weights: [N], each row's route weight; float32, or float64 for float64 rows.
+        tokens_per_expert: [E/R] int64, padding left out.
+        tokens_per_expert_cpu: the same on the host; None where the host did not wait.
+        offsets: [E/R] int32, the end of each padded segment.
+        plan: to be passed to `combine`.
+    """
+
+    tokens: torch.Tensor
+    weights: torch.Tensor
+    tokens_per_expert: torch.Tensor
+    tokens_per_expert_cpu: torch.Tensor | None
+    offsets: torch.Tensor
+    plan: Plan
+
+
+def weight_dtype(row_dtype: torch.dtype) -> torch.dtype:
+    """The type of the weights and sums that go with rows of `row_dtype`."""
+    return torch.float64 if row_dtype == torch.float64 else torch.float32

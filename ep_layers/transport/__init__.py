@@ -1,0 +1,1 @@
+"""The ways in which rows travel between ranks. `link.Link` picks one for a Dispatcher."""

@@ -1,0 +1,112 @@
+"""The interface that every transport offers."""
+
+import abc
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ep_layers.plan import Dispatched
+from ep_layers.transport.header import Header
+
+Combined = tuple[torch.Tensor | None, torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Options:
+    """A Dispatcher's checked options."""
+
+    num_experts: int
+    transport: str
+    max_tokens_per_rank: int | None
+    max_recv_rows: int | None
+    expert_alignment: int
+    num_sms: int | None
+    timeout: float
+    # Settled when the ranks first meet.
+    number: int = 0  # the same for this Dispatcher on every rank
+    group_max_tokens: int = 0  # the largest max_tokens_per_rank of any rank
+    use_tma: bool = True
+
+
+class Transport(abc.ABC):
+    """Moves rows between the ranks of one group, for all of its Dispatchers.
+
+    Each operation starts a transfer and returns a function that waits for it, to be called at
+    most once. Shapes come from the header: where it carries a refusal the tensors are None, and
+    the operation fails on every rank. A failed operation returns NaN, or zero counts, and keeps
+    its error for `check`; only a dispatch that waits for the host raises it.
+    """
+
+    name: str
+
+    def __init__(self, number: int, device: torch.device) -> None:
+        self.number = number  # the same on every rank that holds this connection
+        self.device = device
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @property
+    def window_bytes(self) -> int:
+        return 0
+
+    def pick_num_sms(self, requested: int | None) -> int | None:
+        """The SM count that kernels will be held to, if this transport can hold them."""
+        return None
+
+    @abc.abstractmethod
+    def dispatch(
+        self,
+        options: Options,
+        header: Header,
+        inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None,
+    ) -> Callable[[], Dispatched]:
+        """Plan and send. `inputs` is x [T, H], ids [T, K] and weights [T, K]."""
+
+    @abc.abstractmethod
+    def redispatch(
+        self, options: Options, header: Header, plan: Any, x: torch.Tensor
+    ) -> Callable[[], torch.Tensor]:
+        """Send x [T, H] along a saved plan, giving [N, H] with all padding zero."""
+
+    @abc.abstractmethod
+    def combine(
+        self,
+        options: Options,
+        header: Header,
+        plan: Any,
+        rows: torch.Tensor | None,
+        weights: torch.Tensor | None,
+        values: torch.Tensor | None,
+    ) -> Callable[[], Combined]:
+        """Sum rows [N, H] times weights [N] into [T, H], and send values [N] home to [T, K].
+
+        The sum is None where the header's hidden size is 0, and the values are None if not given.
+        """
+
+    @abc.abstractmethod
+    def refuse(self, options: Options, header: Header) -> None:
+        """Publish the header of a call that cannot even have a result."""
+
+    @abc.abstractmethod
+    def weigh_gradient(
+        self, plan: Any, grad: torch.Tensor, rows: torch.Tensor | None, weights: torch.Tensor
+    ) -> torch.Tensor | None:
+        """The local half of a weighted combine's backward.
+
+        Returns each row's dot product with `grad` [N, H], zero for padding, if `rows` is given.
+        Then multiplies `grad` by `weights` in place. Padding in either is never used.
+        """
+
+    @abc.abstractmethod
+    def check(self, options: Options) -> None:
+        """Wait for work in flight and raise the first error since the last one raised."""
+
+    @abc.abstractmethod
+    def release(self) -> bool:
+        """Called when no Dispatcher uses this any more. False: it stays connected."""
+
+    @abc.abstractmethod
+    def leave(self, failing: bool) -> None:
+        """Stop for good. Work in flight is abandoned if `failing`, and otherwise finished."""

@@ -1,0 +1,137 @@
+"""The header that every rank publishes for every operation, and the errors read from a set.
+
+All ranks see all headers and pass them through `diagnose`, so all get the same error.
+csrc/common/layout.cuh has the same fields in the same order.
+"""
+
+import enum
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ep_layers.errors import CapacityExceeded, EPError, InvalidInput, RankMismatch
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+NONE = -1
+MAX_ROWS = 2**31 - 2**16  # rows and routes are numbered in int32
+
+_LAYOUT = struct.Struct("<18q368s")
+HEADER_BYTES = _LAYOUT.size
+
+
+class Operation(enum.IntEnum):
+    DISPATCH = 1
+    COMBINE = 2
+    DISPATCH_BACKWARD = 3
+    COMBINE_BACKWARD = 4
+
+
+# Bits of Header.flags.
+ROWS_NEED_GRAD, WEIGHTS_NEED_GRAD, WEIGHTED = 1, 2, 4
+
+_REFUSALS: tuple[type[EPError], ...] = (InvalidInput, CapacityExceeded)
+
+
+@dataclass(slots=True)
+class Header:
+    # Ranks must agree on these.
+    operation: int = 0
+    dispatcher: int = 0  # in dispatch only; after that the plan identifies the call
+    plan: int = 0
+    hidden: int = 0
+    dtype: int = 0  # an index into DTYPES
+    flags: int = 0
+    static_top_k: int = 0  # K where shapes are static; otherwise it may differ between ranks
+    # Reasons to fail.
+    refusal: int = 0  # 1 + an index into _REFUSALS; the text is in `message`
+    failed_plan: int = 0
+    bad_token: int = NONE
+    bad_id: int = 0
+    num_experts: int = 0
+    num_rows: int = 0  # the N that this rank needs, known once counts are exchanged
+    max_recv_rows: int = NONE
+    # This rank's sizes.
+    num_tokens: int = 0
+    top_k: int = 0
+    window_bytes: int = 0
+    lists_offset: int = 0  # where the rows end in this rank's window
+    message: bytes = b""
+
+    def refuse(self, error: EPError) -> None:
+        """Make the operation fail with `error` on every rank."""
+        self.refusal = 1 + _REFUSALS.index(type(error))
+        self.message = str(error).encode()
+
+    def pack(self) -> bytes:
+        return _LAYOUT.pack(*[getattr(self, name) for name in self.__slots__])
+
+
+def unpack_headers(data: bytes) -> list[Header]:
+    return [Header(*values) for values in _LAYOUT.iter_unpack(data)]
+
+
+def _inputs(flags: int) -> str:
+    names = [
+        n for bit, n in ((ROWS_NEED_GRAD, "rows"), (WEIGHTS_NEED_GRAD, "weights")) if flags & bit
+    ]
+    needs = f"needs gradients for {' and '.join(names)}" if names else "needs no gradient"
+    return f"passes weights and {needs}" if flags & WEIGHTED else needs
+
+
+_ORDER = "every rank must make the same calls, and run their backward passes, in the same order"
+_SAME = "it must be the same on every rank"
+_AGREED: dict[str, tuple[Callable[[int], str], str]] = {
+    "operation": (lambda n: f"is in {Operation(n).name.lower().replace('_', ' ')}", _ORDER),
+    "dispatcher": (lambda n: f"calls Dispatcher {n}", _ORDER),
+    "plan": (lambda n: f"uses the plan of call {n}", _ORDER),
+    "hidden": (lambda n: f"has hidden size {n}", _SAME),
+    "dtype": (lambda n: f"has dtype {DTYPES[n]}", _SAME),
+    "flags": (_inputs, "the same inputs must be passed, and need gradients, on every rank"),
+    "static_top_k": (lambda n: f"has top-k {n}", f"with max_recv_rows {_SAME}"),
+}
+
+
+def find_mismatch(values: Sequence, describe: Callable[..., str], cure: str) -> RankMismatch | None:
+    """Name the first rank whose value is not the most common one."""
+    usual = max(values, key=values.count)
+    for rank, value in enumerate(values):
+        if value != usual:
+            other = values.index(usual)
+            return RankMismatch(
+                f"rank {rank} {describe(value)}, but rank {other} {describe(usual)}; {cure}"
+            )
+    return None
+
+
+def diagnose(headers: Sequence[Header]) -> EPError | None:
+    """The error of the operation with these headers, one per rank."""
+    for header in headers:
+        if header.refusal:
+            text = header.message.rstrip(b"\0").decode(errors="ignore")
+            return _REFUSALS[header.refusal - 1](text)
+    for name, (describe, cure) in _AGREED.items():
+        if error := find_mismatch([getattr(h, name) for h in headers], describe, cure):
+            return error
+    for rank, header in enumerate(headers):
+        if header.bad_token != NONE:
+            return InvalidInput(
+                f"rank {rank} routes token {header.bad_token} to expert {header.bad_id}, but there "
+                f"are {header.num_experts} experts; use 0 to {header.num_experts - 1}, "
+                "or -1 for no route"
+            )
+    if any(header.failed_plan for header in headers):
+        return InvalidInput("the plan comes from a dispatch that failed; dispatch again")
+    for rank, header in enumerate(headers):
+        if NONE < header.max_recv_rows < header.num_rows:
+            return CapacityExceeded(
+                f"rank {rank} would receive {header.num_rows} rows, padding included, but "
+                f"max_recv_rows is {header.max_recv_rows}; raise it or leave it unset"
+            )
+        if header.num_rows > MAX_ROWS:
+            return CapacityExceeded(
+                f"rank {rank} would receive {header.num_rows} rows, but the limit is {MAX_ROWS}; "
+                "dispatch fewer tokens at a time"
+            )
+    return None

@@ -1,0 +1,161 @@
+"""One Dispatcher's tie to its group: the ranks compare options and pick a transport together."""
+
+import dataclasses
+import logging
+import os
+from typing import Any
+
+import torch
+
+from ep_layers.errors import EPError, InvalidInput
+from ep_layers.transport import topology
+from ep_layers.transport.base import Options, Transport
+from ep_layers.transport.collective import CollectiveTransport
+from ep_layers.transport.group import Group, Meeting
+from ep_layers.transport.header import find_mismatch
+from ep_layers.transport.peer import PeerTransport
+from ep_layers.transport.window import CannotMap
+
+_log = logging.getLogger("ep_layers")
+
+
+class Link:
+    """Held by a Dispatcher and by the autograd nodes of its calls."""
+
+    def __init__(self, group: Group, options: Options) -> None:
+        group.num_dispatchers += 1
+        self.group = group
+        self.options = options
+        self.transport: Transport | None = None
+        self._ordinal = group.num_dispatchers
+        self._closed = False
+
+    def live(self) -> Transport | None:
+        """The transport, if connected. Raises if this Dispatcher may no longer be used."""
+        if self._closed:
+            raise EPError("this Dispatcher is closed; close it after its last backward pass")
+        self.raise_if_ended()
+        return self.transport
+
+    def raise_if_ended(self) -> None:
+        self.group.raise_if_ended(self._ordinal)
+
+    def connected(self) -> Transport:
+        transport = self.live()
+        assert transport is not None
+        return transport
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        transport, held = self.transport, self.group.transports
+        if transport is not None:
+            transport.users.discard(self)
+            key = (transport.name, transport.device)
+            if held.get(key) is transport and not transport.users and transport.release():
+                del held[key]
+
+    def connect(self, device: torch.device | None, dtype: torch.dtype | None) -> Transport:
+        """Meet the other ranks. `device` and `dtype` are x's, or None if x is unusable."""
+        group, options = self.group, self.options
+        if device is not None and device.type == "cuda":
+            topology.refuse_capture("a Dispatcher's first call")
+        meeting = Meeting(group, self._ordinal)
+        settings = {
+            "num_experts": options.num_experts,
+            "expert_alignment": options.expert_alignment,
+            "transport": options.transport,
+            "max_recv_rows": "unset" if options.max_recv_rows is None else "set",
+        }
+        offer = {
+            "settings": settings,
+            "device": device and device.type,
+            "max_tokens": options.max_tokens_per_rank or 0,
+            "float64": dtype == torch.float64,
+        }
+        offers = meeting.exchange(offer, options.timeout)
+        for name in settings:
+            values = [f"has {name} {offer['settings'][name]}" for offer in offers]
+            if error := find_mismatch(values, str, "build the Dispatcher alike on every rank"):
+                raise error
+        device = self._agree_on_device(device, [offer["device"] for offer in offers])
+
+        transport = self._pick(meeting, device, any(offer["float64"] for offer in offers))
+        if self.transport is not None:
+            self.transport.users.discard(self)
+        transport.users.add(self)
+        group.transports[transport.name, device] = self.transport = transport
+        self.options = dataclasses.replace(
+            options,
+            number=meeting.number,
+            group_max_tokens=max(offer["max_tokens"] for offer in offers),
+            use_tma=os.environ.get("EP_LAYERS_DISABLE_TMA", "0") in ("", "0"),
+        )
+        return transport
+
+    def _agree_on_device(self, device: torch.device | None, kinds: list[Any]) -> torch.device:
+        usual = next(filter(None, kinds), None)
+        if usual is None:
+            raise InvalidInput("x must be a tensor on a CPU or a CUDA device, on every rank")
+        values = [f"has x on {kind or usual}" for kind in kinds]
+        if error := find_mismatch(values, str, "use one kind of device on every rank"):
+            raise error
+        if device is None and usual == "cuda":
+            return torch.device("cuda", torch.cuda.current_device())
+        return device or torch.device("cpu")
+
+    def _pick(self, meeting: Meeting, device: torch.device, float64: bool) -> Transport:
+        group, options = self.group, self.options
+        held = {name: t for (name, on), t in group.transports.items() if on == device}
+        wants_peer = options.transport != "collective" and device.type == "cuda" and not float64
+        offer = {
+            "held": {name: transport.number for name, transport in held.items()},
+            "gpu": topology.describe_gpu(device) if wants_peer else None,
+        }
+        offers = meeting.exchange(offer, options.timeout)
+
+        def reuse(name: str) -> Transport | None:
+            if name in held and all(o["held"].get(name) == held[name].number for o in offers):
+                return held[name]
+            if name in held:  # another rank has closed its end
+                held[name].release()
+                del group.transports[name, device]
+            return None
+
+        if wants_peer:
+            gpus = [offer["gpu"] for offer in offers]
+            obstacle = topology.find_obstacle(gpus, options.num_experts)
+            if obstacle is None and options.transport == "auto":
+                obstacle = group.peer_obstacle or self._find_slow_link(meeting, gpus)
+            if obstacle is None:
+                try:
+                    return reuse("peer") or self._announce(
+                        PeerTransport(meeting, device, gpus, options.timeout),
+                        logging.INFO,
+                        "every rank can map every other rank's memory",
+                    )
+                except CannotMap as error:
+                    obstacle = group.peer_obstacle = str(error)
+        elif options.transport == "collective":
+            obstacle = "it was asked for"
+        else:
+            obstacle = "x is on the CPU" if device.type == "cpu" else "x is float64"
+        if options.transport == "peer":
+            raise InvalidInput(f"transport='peer' cannot be used: {obstacle}")
+        level = logging.WARNING if wants_peer else logging.INFO
+        transport = reuse("collective")
+        if transport is None or (wants_peer and obstacle != group.announced):
+            transport = transport or CollectiveTransport(meeting, device, options.timeout)
+            group.announced = obstacle
+            self._announce(transport, level, obstacle)
+        return transport
+
+    def _find_slow_link(self, meeting: Meeting, gpus: list[topology.Gpu]) -> str | None:
+        mine = topology.find_missing_nvlink(gpus, self.group.rank)
+        return next(filter(None, meeting.exchange(mine, self.options.timeout)), None)
+
+    def _announce(self, transport: Transport, level: int, reason: str) -> Transport:
+        level = level if self.group.rank == 0 else logging.INFO
+        _log.log(level, "ep_layers uses the %s transport: %s", transport.name, reason)
+        return transport

@@ -1,0 +1,81 @@
+"""The collective transport's index arithmetic. Nothing here waits for the host."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from ep_layers.plan import weight_dtype
+from ep_layers.transport.header import NONE
+
+
+@dataclass(frozen=True)
+class Tables:
+    """S rows are sent and M received. An index one past the end means "none"."""
+
+    sends: list[int]  # [R], summing to S
+    receives: list[int]  # [R], summing to M
+    sent_tokens: torch.Tensor  # [S], the token in each sent row
+    slots: torch.Tensor  # [T, R], the sent row of each token and destination
+    rows: torch.Tensor  # [M, K], the expert row of each route of each received row
+    sources: torch.Tensor  # [N], the received row behind each expert row
+
+
+def count_routes(
+    ids: torch.Tensor, num_experts: int, num_ranks: int, max_recv_rows: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Count ids [T, K].
+
+    Returns the ids with bad ones removed, whether each token visits each rank [R, T], and a
+    report for the other ranks: routes per expert, tokens per rank, the first bad token and its
+    id, and `max_recv_rows`.
+    """
+    flat = F.pad(ids.flatten(), (0, 1), value=NONE)  # never empty
+    bad = (flat < NONE) | (flat >= num_experts)
+    first = bad.to(torch.uint8).argmax()[None]
+    bad_token = torch.where(bad[first], first // ids.shape[1], NONE)
+    ids = ids.masked_fill(bad[:-1].view_as(ids), NONE)
+
+    bins = ids.flatten() + 1
+    counts = ids.new_zeros(num_experts + 1).scatter_add_(0, bins, torch.ones_like(bins))[1:]
+    ranks = ids // (num_experts // num_ranks) + 1
+    visits = ids.new_zeros(len(ids), num_ranks + 1, dtype=torch.bool).scatter_(1, ranks, True)
+    visits = visits[:, 1:].t().contiguous()
+    limit = torch.full_like(first, max_recv_rows)
+    return ids, visits, torch.cat([counts, visits.sum(1), bad_token, flat[first], limit])
+
+
+def place_rows(
+    local_ids: torch.Tensor, counts: torch.Tensor, offsets: torch.Tensor, num_rows: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sort received routes [M, K] by local expert.
+
+    Returns each route's row [M, K], and each row's flat route [N].
+    """
+    num_local, flat = len(counts), local_ids.flatten()
+    flat = flat.masked_fill((flat < 0) | (flat >= num_local), num_local)
+    experts, order = flat.sort(stable=True)
+    padding_before = F.pad(offsets - counts.cumsum(0), (1, 0))
+    position = torch.arange(len(flat), device=flat.device)
+    sorted_rows = torch.where(experts < num_local, position + padding_before[experts], num_rows)
+    rows = torch.empty_like(flat).scatter_(0, order, sorted_rows)
+    routes = flat.new_full((num_rows + 1,), len(flat)).scatter_(0, sorted_rows, order)
+    return rows.view_as(local_ids), routes[:-1]
+
+
+def take_rows(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return F.pad(rows, (0, 0, 0, 1)).index_select(0, index)
+
+
+def sum_rows(rows: torch.Tensor, table: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    """out[i] = the sum over j of weights[table[i, j]] × rows[table[i, j]], rounded once."""
+    if len(table) == 0:
+        return rows.new_empty(0, rows.shape[1])
+    wide = rows.new_empty(len(rows) + 1, rows.shape[1], dtype=weight_dtype(rows.dtype))
+    wide[:-1] = rows
+    wide[-1].zero_()
+    scales = None if weights is None else F.pad(weights, (0, 1))[table]
+    total = F.embedding_bag(
+        table, wide, mode="sum", per_sample_weights=scales, padding_idx=len(rows)
+    )
+    return total.to(rows.dtype)

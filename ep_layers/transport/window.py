@@ -1,0 +1,145 @@
+"""Maps a block of every rank's GPU memory into every rank.
+
+On one host the blocks travel as file descriptors over Unix sockets, and between the hosts of an
+NVLink domain as fabric handles through the store. Every step ends in an exchange, so that the
+ranks succeed or fail together.
+"""
+
+import contextlib
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ep_layers import kernels
+from ep_layers.errors import CapacityExceeded
+from ep_layers.transport.group import Meeting
+
+_SECRET_BYTES = 16
+
+
+class CannotMap(Exception):
+    """Raised on all ranks where some rank cannot share or map memory."""
+
+
+def map_blocks(
+    meeting: Meeting, device: torch.device, num_bytes: int, one_host: bool, timeout: float
+) -> Any:
+    """A Mapping with a block of at least `num_bytes` from each rank."""
+    group, native = meeting.group, kernels.extension()
+    sharing = native.Sharing.FILE_DESCRIPTOR if one_host else native.Sharing.FABRIC
+    if group.size == 1:
+        sharing = native.Sharing.NONE
+    mapping: Any = None
+
+    def together(what: str, step: Callable[[], Any]) -> list[Any]:
+        outcome: dict[str, Any]
+        try:
+            outcome = {"value": step()}
+        except native.OutOfMemory:
+            outcome = {"full": True}
+        except (RuntimeError, OSError) as error:
+            outcome = {"error": str(error)}
+        outcomes = meeting.exchange(outcome, timeout)
+        for rank, outcome in enumerate(outcomes):
+            if "full" in outcome:
+                raise CapacityExceeded(
+                    f"rank {rank} has no GPU memory for a window of {num_bytes} bytes; free some, "
+                    "or dispatch fewer tokens at a time"
+                )
+            if "error" in outcome:
+                raise CannotMap(f"rank {rank} cannot {what} ({outcome['error']})")
+        return [outcome["value"] for outcome in outcomes]
+
+    def allocate() -> None:
+        nonlocal mapping
+        arguments = (device.index, group.rank, group.size, num_bytes, sharing)
+        try:
+            mapping = native.Mapping(*arguments)
+        except native.OutOfMemory:
+            torch.cuda.empty_cache()
+            mapping = native.Mapping(*arguments)
+
+    try:
+        together("allocate memory for other ranks to map", allocate)
+        if group.size == 1:
+            return mapping
+        peers = group.everyone_else()
+        if one_host:
+            with _Mailslot(group.size, timeout) as slot:
+                slots = together("open a Unix socket", slot.open)
+                together(
+                    "reach the other ranks' Unix sockets",
+                    lambda: slot.send(mapping, group.rank, [slots[r] for r in peers]),
+                )
+                together("map the other ranks' memory", lambda: slot.receive(mapping, peers))
+        else:
+            handles = together(
+                "share memory with other hosts", lambda: mapping.export_fabric_handle().hex()
+            )
+
+            def map_handles() -> None:
+                for rank in peers:
+                    mapping.map_fabric_handle(rank, bytes.fromhex(handles[rank]))
+
+            together("map the other ranks' memory", map_handles)
+    except BaseException:
+        if mapping is not None:
+            mapping.release()
+        raise
+    return mapping
+
+
+class _Mailslot(contextlib.ExitStack):
+    """A Unix socket that takes one descriptor from each rank.
+
+    Any local process can connect to it, so descriptors are only ever pushed to the names in the
+    store, and one is only accepted with the secret from there.
+    """
+
+    def __init__(self, num_ranks: int, timeout: float) -> None:
+        super().__init__()
+        self._num_ranks, self._timeout = num_ranks, timeout
+        self._secret = secrets.token_bytes(_SECRET_BYTES)
+
+    def open(self) -> list[str]:
+        name = f"\0ep_layers-{secrets.token_hex(16)}"
+        self._listener = self.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        self._listener.bind(name)
+        self._listener.listen(2 * self._num_ranks)
+        self._listener.setblocking(False)
+        return [name, self._secret.hex()]
+
+    def send(self, mapping: Any, rank: int, slots: list[list[str]]) -> None:
+        with _closing(mapping.export_file_descriptor()) as descriptor:
+            for name, secret in slots:
+                with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+                    connection.settimeout(self._timeout)
+                    connection.connect(name)
+                    socket.send_fds(
+                        connection, [bytes.fromhex(secret) + bytes([rank])], [descriptor]
+                    )
+
+    def receive(self, mapping: Any, peers: list[int]) -> None:
+        """Called once all ranks have sent, so nothing here waits."""
+        pending = set(peers)
+        while pending:
+            with self._listener.accept()[0] as connection:
+                connection.setblocking(False)
+                message, descriptors, _, _ = socket.recv_fds(connection, _SECRET_BYTES + 1, 1)
+            for descriptor in descriptors:
+                with _closing(descriptor):
+                    if secrets.compare_digest(message[:-1], self._secret):
+                        pending.remove(message[-1])
+                        mapping.map_file_descriptor(message[-1], descriptor)
+
+
+@contextlib.contextmanager
+def _closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,119 @@
+"""Builds the CUDA extension with ninja. Without nvcc the package installs without it."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CSRC = Path("ep_layers/csrc")
+DEFAULT_ARCHITECTURES = "8.0 9.0 10.0+PTX"
+NAMED_ARCHITECTURES = {
+    "Ampere": "8.0 8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 12.0+PTX",
+}
+OLDEST_ARCHITECTURE = 80
+OLDEST_CUDA = (12, 4)
+
+
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = shutil.which("nvcc", path=f"{home}/bin") if home else shutil.which("nvcc")
+    if nvcc is None and not home:
+        nvcc = shutil.which("nvcc", path="/usr/local/cuda/bin")
+    if nvcc is None:
+        return None
+    version = re.search(r"release (\d+)\.(\d+)", run(nvcc, "--version"))
+    return nvcc if version and tuple(map(int, version.groups())) >= OLDEST_CUDA else None
+
+
+def run(*command: str) -> str:
+    return subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
+
+
+def gencode_flags(nvcc: str) -> list[str]:
+    asked = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    names = asked or DEFAULT_ARCHITECTURES
+    if not asked and "compute_100" not in run(nvcc, "--list-gpu-arch").split():
+        names = "8.0 9.0+PTX"  # before CUDA 12.8
+    for name, numbers in NAMED_ARCHITECTURES.items():
+        names = names.replace(name, numbers)
+    flags = []
+    for name in names.replace(";", " ").replace(",", " ").split():
+        match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", name)
+        if match is None:
+            sys.exit(f"TORCH_CUDA_ARCH_LIST has {name!r}; write it like '8.0;9.0;10.0+PTX'")
+        if int(match[1] + match[2]) >= OLDEST_ARCHITECTURE:
+            number = match[1] + match[2] + match[3]
+            flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+            if match[4]:
+                flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+    if not flags:
+        sys.exit(f"TORCH_CUDA_ARCH_LIST is {asked!r}, but the kernels need 8.0 or later")
+    return flags
+
+
+def toolkit_root(nvcc: str) -> Path:
+    """Asks nvcc, which may be a link or a wrapper script."""
+    settings = run(nvcc, "--dryrun", "-c", "-x", "cu", os.devnull)
+    return Path(re.findall(r"^#\$ TOP=(.*)$", settings, re.MULTILINE)[0].strip()).resolve()
+
+
+class BuildWithNinja(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        import pybind11
+
+        assert NVCC is not None
+        folder = Path(self.build_temp).resolve()
+        target = Path(self.get_ext_fullpath(ext.name)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+
+        def words(*arguments: object) -> str:
+            return shlex.join(map(str, arguments)).replace("$", "$$")
+
+        def path(name: Path) -> str:
+            return re.sub(r"([$ :])", r"$\1", str(name.resolve()))
+
+        common = [NVCC, "-std=c++17", "-Xcompiler=-fPIC,-fvisibility=hidden", "-DNDEBUG"]
+        includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+        root = toolkit_root(NVCC)
+        libraries = [f"-L{root / name}" for name in ("lib64", "lib")]
+        # The runtime is linked statically and hidden, so it never meets PyTorch's.
+        link = [NVCC, "-shared", "-cudart=static", "-nodlink", "-Xlinker=--exclude-libs=ALL,-s"]
+        lines = []
+        for rule, flags in (("cu", ["-O3", *gencode_flags(NVCC)]), ("cpp", ["-O2", *includes])):
+            command = f"{words(*common, *flags)} -MD -MF $out.d -c $in -o $out"
+            lines += [
+                f"rule {rule}",
+                f"  command = {command}",
+                "  depfile = $out.d",
+                "  deps = gcc",
+            ]
+        lines += ["rule link", f"  command = {words(*link, *libraries)} $in -ldl -o $out"]
+        sources = [Path(source) for source in ext.sources]
+        lines += [f"build {s.name}.o: {s.suffix[1:]} {path(s)}" for s in sources]
+        lines += [f"build {path(target)}: link {' '.join(f'{s.name}.o' for s in sources)}", ""]
+        (folder / "build.ninja").write_text("\n".join(lines))
+        jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
+        ninja = [shutil.which("ninja") or sys.executable]
+        ninja += ["-m", "ninja"] if ninja == [sys.executable] else []
+        subprocess.run([*ninja, "-C", str(folder), *jobs], check=True)
+
+
+NVCC = find_nvcc()
+if NVCC is None:
+    print("ep_layers: found no nvcc 12.4 or later; installing without the kernels", file=sys.stderr)
+SOURCES = sorted(str(p) for pattern in ("*.cu", "*.cpp") for p in CSRC.glob(pattern))
+setup(
+    ext_modules=[Extension("ep_layers._C", SOURCES)] if NVCC else [],
+    cmdclass={"build_ext": BuildWithNinja},
+)
