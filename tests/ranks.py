@@ -54,7 +54,13 @@ def _context(spawn):
     if spawn:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    modules = ["torch", "pytest", "tests.worker"]
+    modules = [
+        "torch",
+        "torch.fx.experimental.symbolic_shapes",
+        "pytest",
+        "hypothesis",
+        "tests.worker",
+    ]
     if not torch.cuda.is_available():
         # These may probe the driver on import, and a process that has done so cannot fork.
         modules += ["torch._dynamo", "torch.distributed.tensor", "torch.distributed.checkpoint"]

@@ -8,6 +8,7 @@ import importlib.machinery
 import io
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -154,7 +155,8 @@ def _perform(data, device):
     except SystemExit:
         raise
     except BaseException as error:  # pytest's own outcomes are not Exceptions
-        text = traceback.format_exc()
+        # Without addresses, ranks that fail alike share one report.
+        text = re.sub(r" at 0x[0-9a-f]+", "", traceback.format_exc())
         broken = isinstance(error, torch.AcceleratorError) or "CUDA error" in text
         return encode(Outcome(error=text, usable=not broken))
 

@@ -1,0 +1,234 @@
+"""Streams, graphs and memory, on both GPU transports."""
+
+import pytest
+import torch
+
+import ep_layers as ep
+from tests.dispatcher.trip import (
+    STATIC,
+    Trip,
+    both_shapes,
+    caught,
+    compare_each,
+    make_dispatcher,
+    stall,
+)
+from tests.reference import NAN, Case, World
+
+pytestmark = pytest.mark.backends("peer", "nccl")
+
+
+def _on_a_side_stream(env, case):
+    trip = Trip(env, case).run()
+    late = {name: trip.inputs[name].detach() for name in ("x", "rows", "grad_y")}
+    values = {name: tensor.clone() for name, tensor in late.items()}
+    for tensor in late.values():
+        tensor.fill_(NAN)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for name, step in zip(late, (trip.dispatch, trip.combine, trip.backward), strict=True):
+            stall(10)
+            late[name].copy_(values[name])
+            step()
+        copies = {name: tensor.clone() for name, tensor in trip.tensors().items()}
+    torch.cuda.synchronize()
+    trip.dispatcher.check()
+    return copies
+
+
+@both_shapes
+def test_transfers_are_ordered_with_the_callers_stream(ranks, case):
+    World(case, 4).compare(ranks.run(_on_a_side_stream, 4, case))
+
+
+def _host_runs_ahead(env, case):
+    trip = Trip(env, case).run().run()
+    if case.max_recv_rows is None:
+        trip.dispatch()
+    torch.cuda.synchronize()
+    env.barrier()
+    stall(700)
+    stall_ended = torch.cuda.current_stream().record_event()
+    if case.max_recv_rows is not None:
+        trip.dispatch()
+    trip.combine().backward()
+    return stall_ended.query(), trip.result()
+
+
+@both_shapes
+def test_the_host_waits_for_the_device_only_in_a_dynamic_dispatch(ranks, case):
+    waited, results = zip(*ranks.run(_host_runs_ahead, 4, case), strict=True)
+    World(case, 4).compare(results)
+    assert not any(waited)
+
+
+class Captured:
+    """A whole step, backward included, in a CUDA graph."""
+
+    def __init__(self, env, case, dispatcher):
+        Trip(env, case, dispatcher).run().result()
+        self.env, self.trip, self.graph = env, Trip(env, case, dispatcher), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.trip.run()
+
+    def replay(self, case):
+        for name, tensor in World(case, self.env.num_ranks).inputs(self.env.rank).items():
+            self.trip.inputs[name].detach().copy_(tensor)
+        self.graph.replay()
+        return {name: tensor.cpu() for name, tensor in self.trip.tensors().items()}
+
+
+def _replay_in_any_order(env, cases):
+    dispatcher = make_dispatcher(env, STATIC)
+    graphs = {size: Captured(env, STATIC.but(tokens=size), dispatcher) for size in (1, 2, 8)}
+    results = [
+        graphs[case.tokens].replay(case)
+        if case.tokens in graphs
+        else Trip(env, case, dispatcher).run().result()
+        for case in cases
+    ]
+    dispatcher.check()
+    return results
+
+
+def test_graphs_replay_in_any_order_with_eager_calls_between(ranks):
+    sizes = [8, 1, 1, 16, 2, 8, 5, 2, 1, 8]
+    cases = [STATIC.but(tokens=size, seed=i + 1, routing="holes") for i, size in enumerate(sizes)]
+    compare_each(cases, ranks.run(_replay_in_any_order, 4, cases))
+
+
+def _bad_id_in_a_replay(env, case):
+    captured = Captured(env, case, make_dispatcher(env, case))
+    if env.rank == 2:
+        captured.trip.inputs["ids"][0, 0] = 99
+    captured.graph.replay()
+    y = captured.trip.y.detach().cpu()
+    return caught(captured.trip.dispatcher.check), y, captured.replay(case)
+
+
+def test_an_error_in_a_replay_reaches_check(ranks):
+    errors, ys, afterwards = zip(*ranks.run(_bad_id_in_a_replay, 4, STATIC), strict=True)
+    assert all(
+        error and error.kind is ep.InvalidInput and "99" in error.message for error in errors
+    )
+    assert all(y.isnan().all() for y in ys)
+    World(STATIC, 4).compare(afterwards)
+
+
+def _grow_under_a_graph(env, small, large):
+    group = env.fresh_group() if env.backend == "peer" else env.group
+    dispatcher = make_dispatcher(env, small, ep_group=group)
+    captured, before = Captured(env, small, dispatcher), dispatcher.window_bytes
+    with make_dispatcher(env, large, ep_group=group) as other:
+        grown = Trip(env, large, other).run().result()
+        growth = other.window_bytes - before
+    results = [captured.replay(small), grown]
+    dispatcher.check()
+    dispatcher.close()
+    return [*results, captured.replay(small)], growth
+
+
+def test_growing_and_closing_leave_a_graph_whole(ranks):
+    small, large = STATIC.but(tokens=8), Case(tokens=4096)
+    results, growth = zip(*ranks.run(_grow_under_a_graph, 4, small, large), strict=True)
+    compare_each([small, large, small], results)
+    assert (min(growth) > 0) == (ranks.backend == "peer")
+
+
+def _capture_too_soon(env, case):
+    trip = Trip(env, case)
+    if case.max_recv_rows is None:  # never capturable, however warm
+        Trip(env, case, trip.dispatcher).run()
+    filler, graph = torch.zeros(1, device=env.device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        filler += 1
+        error = caught(trip.dispatch)
+    return error, trip.run().result()
+
+
+@both_shapes
+def test_a_call_that_cannot_be_captured_says_what_to_do(ranks, case):
+    errors, afterwards = zip(*ranks.run(_capture_too_soon, 4, case), strict=True)
+    for error in errors:
+        assert ("warm up" if case.max_recv_rows else "max_recv_rows") in error.message
+    World(case, 4).compare(afterwards)
+
+
+def _reserved_by_layers(env, case):
+    trip = Trip(env, case, backward=False).run()
+    dispatcher, (first, ids, weights) = trip.dispatcher, trip.dispatch_args()
+    growth = []
+    for overlapped in (False, True):
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        start, x = torch.cuda.memory_reserved(), first
+        stall(200 * overlapped)  # lets the host run far ahead
+        for _ in range(32):
+            hook = dispatcher.start_dispatch(x, ids, weights)
+            shared = x * 0.5
+            got = hook()
+            hook = dispatcher.start_combine(got.tokens * 0.25, got.plan)
+            x = hook() + shared
+            if not overlapped:
+                torch.cuda.synchronize()
+        growth.append(torch.cuda.memory_reserved() - start)
+    dispatcher.check()
+    return growth
+
+
+def test_a_host_that_runs_ahead_reserves_little_more_memory(ranks):
+    case = Case(tokens=512, hidden=2048, spare_rows=0)  # each layer frees at least 10 MiB
+    for blocking, overlapped in ranks.run(_reserved_by_layers, 4, case):
+        assert overlapped <= 1.5 * blocking + (40 << 20)
+
+
+def _beyond_32_bits(env):
+    """The last rank sends 2^31 + 8192 elements to rank 0, and they come back doubled."""
+    num_tokens, hidden = 262_145 * (env.rank == env.num_ranks - 1), 8192
+    with torch.device(env.device):
+        # Small integers, exact in bf16, that differ between rows 2^31 or 2^32 bytes apart.
+        stamps, ripple = (
+            (torch.arange(262_145) % 251).bfloat16(),
+            (torch.arange(hidden) % 5).bfloat16(),
+        )
+        x = (stamps[:num_tokens, None] + ripple).requires_grad_()
+        ids = torch.zeros(num_tokens, 1, dtype=torch.int32)
+        weights = torch.full((num_tokens, 1), 2.0, requires_grad=True)
+
+    def wrong_rows(rows, factor):
+        wrong = [
+            (part != factor * (stamp[:, None] + ripple)).any(dim=1)
+            for part, stamp in zip(
+                rows.detach().split(16384), stamps[: len(rows)].split(16384), strict=True
+            )
+        ]
+        return torch.cat(wrong).nonzero().flatten()[:5].tolist()
+
+    with make_dispatcher(env, Case(), ep_group=env.fresh_group()) as dispatcher:
+        got = dispatcher.dispatch(x, ids, weights)
+        y = dispatcher.combine(got.tokens, got.plan, got.weights)
+        wrong = {"tokens": wrong_rows(got.tokens, 1), "y": wrong_rows(y, 2)}
+        y.backward(x.detach())
+        dispatcher.check()
+    wrong["x.grad"] = wrong_rows(x.grad, 2)
+    squares = x.detach()[-2:].float().square().sum(dim=1)
+    torch.testing.assert_close(weights.grad[-2:, 0], squares, rtol=1e-4, atol=0)
+    return len(got.tokens), wrong
+
+
+def _release_memory(env):
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[1]
+
+
+def test_offsets_beyond_32_bits(ranks):
+    num_ranks = 2 if ranks.backend == "peer" else 1  # loopback NCCL would take many seconds
+    if min(ranks.run(_release_memory, num_ranks)) < 70e9:
+        pytest.skip("needs a GPU with 80 GB")
+    try:
+        results = ranks.run(_beyond_32_bits, num_ranks)
+    finally:
+        ranks.run(_release_memory, num_ranks)
+    assert [num_rows for num_rows, _ in results] == [262_145, 0][:num_ranks]
+    for _, wrong in results:
+        assert wrong == {"tokens": [], "y": [], "x.grad": []}

@@ -1,0 +1,262 @@
+"""One body for every transport, against the dense reference."""
+
+import types
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+import ep_layers as ep
+from tests.dispatcher.trip import Trip, make_dispatcher, round_trip
+from tests.reference import Case, World, dense_moe
+
+FP64 = {"dtype": torch.float64, "weight_dtype": torch.float64}
+CASES = {
+    "default": Case(),
+    "unweighted": Case(weighted=False),
+    "fp16": Case(dtype=torch.float16, id_dtype=torch.int32),
+    "fp32": Case(dtype=torch.float32, top_k=3),
+    "fp64": Case(**FP64, routing="holes", alignment=4),
+    "bf16_weights": Case(weight_dtype=torch.bfloat16),
+    **{f"H{hidden}": Case(hidden=hidden, tokens=7) for hidden in (1, 7, 100, 136, 2880, 3584)},
+    "odd_fp32": Case(hidden=33, dtype=torch.float32, weighted=False),
+    "long_rows": Case(hidden=7168 + 8, tokens=5, top_k=3),
+    "longer_rows": Case(hidden=11000, tokens=3, dtype=torch.float32, alignment=4),
+    "long_odd_rows": Case(hidden=7168 + 9, tokens=3, dtype=torch.float16),
+    "K1": Case(top_k=1),
+    "K16": Case(top_k=16, local_experts=16, hidden=64),
+    "K64": Case(top_k=64, local_experts=16, hidden=40, tokens=9, routing="holes"),
+    "K64_one_expert": Case(top_k=64, hidden=40, tokens=5, routing="one_expert_each"),
+    "K_by_rank": Case(top_k=(3, 1, 8), tokens=(9, 20)),
+    "one_local_expert": Case(local_experts=1),
+    "many_experts": Case(local_experts=300, top_k=8, hidden=16, alignment=2),
+    "repeats": Case(routing="repeats", top_k=4),
+    "holes": Case(routing="holes"),
+    "holes_unweighted": Case(routing="holes", weighted=False, alignment=8, id_dtype=torch.int32),
+    "no_routes": Case(routing="nowhere"),
+    "idle_ranks": Case(tokens=(0, 1, 16, 0)),
+    "no_tokens": Case(tokens=0),
+    "one_rank_receives": Case(routing="first_two"),
+    "alignment_3": Case(alignment=3),
+    "alignment_128": Case(alignment=128, local_experts=4, routing="five_and_eleven", hidden=64),
+    "many_tokens": Case(tokens=(700, 1100, 33), top_k=4, hidden=24, routing="holes"),
+    **{
+        strides: Case(strides=strides, hidden=64, routing="holes", id_dtype=torch.int32)
+        for strides in ("every_other", "wide_rows", "transposed", "misaligned")
+    },
+    "combine_wider": Case(hidden=16, combine_hidden=1000),
+    "combine_fp32": Case(combine_hidden=50, combine_dtype=torch.float32),
+    "static_full": Case(spare_rows=0),
+    "static_spare": Case(spare_rows=37, alignment=8, routing="holes", tokens=(16, 0, 5)),
+    "static_unweighted": Case(spare_rows=5, weighted=False, hidden=100, routing="first_two"),
+    "static_no_tokens": Case(spare_rows=4, tokens=0),
+    "static_long_rows": Case(spare_rows=3, hidden=7168 + 8, tokens=3),
+    "static_combine_narrower": Case(spare_rows=3, combine_hidden=72, combine_dtype=torch.float16),
+}
+# One or two SMs take many tokens each, so that every stage of a mover's ring is used again.
+PEER_CASES = {
+    "one_sm": Case(num_sms=1, tokens=300, top_k=4, hidden=128, routing="holes", alignment=16),
+    "two_sms_long_rows": Case(num_sms=2, tokens=24, hidden=7168, dtype=torch.float32),
+    "deepseek": Case(tokens=6, hidden=7168, top_k=8, local_experts=32),
+}
+PEER_CASES |= {
+    f"vector_{name}": (CASES | PEER_CASES)[name].but(tma=False)
+    for name in (
+        *("default", "unweighted", "fp16", "fp32", "long_rows", "K64", "idle_ranks"),
+        *("alignment_128", "static_spare", "one_sm"),
+    )
+}
+
+
+def _sweep():
+    for num_ranks in (1, 2, 3, 4, 8):
+        for name, case in (CASES | PEER_CASES).items():
+            backends = {"peer"} if name in PEER_CASES else {"cpu", "peer", "nccl"}
+            if case.dtype == torch.float64:
+                backends.discard("peer")
+            if num_ranks not in (1, 4):  # each group size costs NCCL seconds to start
+                backends.discard("nccl")
+            marks = pytest.mark.backends(*backends)
+            yield pytest.param(num_ranks, case, id=f"R{num_ranks}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("num_ranks", "case"), list(_sweep()))
+def test_matches_the_reference(ranks, num_ranks, case):
+    World(case, num_ranks).compare(ranks.run(round_trip, num_ranks, case))
+
+
+@pytest.mark.backends("cpu", "peer")
+def test_six_ranks(ranks):
+    case = Case(top_k=16, local_experts=3, hidden=136)
+    World(case, 6).compare(ranks.run(round_trip, 6, case))
+
+
+@pytest.mark.parametrize("name", ["default", "holes_unweighted", "no_tokens", "static_spare"])
+def test_with_no_group(ranks, name):
+    World(CASES[name], 1).compare([ranks.run_alone(round_trip, CASES[name])])
+
+
+@pytest.mark.parametrize("name", ["default", "alignment_128", "static_spare"])
+def test_with_no_gradients(ranks, name):
+    results = ranks.run(round_trip, 4, CASES[name], backward=False)
+    World(CASES[name], 4).compare(results, backward=False)
+
+
+@pytest.mark.backends("cpu", "peer")
+def test_the_largest_number_of_experts(ranks):
+    case = Case(local_experts=16384 // 2, top_k=8, tokens=100, hidden=8, routing="repeats")
+    World(case, 2).compare(ranks.run(round_trip, 2, case))
+
+
+RANDOM_CASES = st.builds(
+    Case,
+    tokens=st.lists(st.integers(0, 70), min_size=1, max_size=4).map(tuple),
+    top_k=st.integers(1, 9),
+    hidden=st.integers(1, 40) | st.sampled_from([64, 264, 1024]),
+    local_experts=st.integers(2, 5),
+    routing=st.sampled_from(["distinct", "repeats", "one_expert_each", "holes", "first_two"]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    id_dtype=st.sampled_from([torch.int32, torch.int64]),
+    weighted=st.booleans(),
+    alignment=st.sampled_from([1, 2, 5, 16]),
+    spare_rows=st.none() | st.integers(0, 9),
+    strides=st.sampled_from(["contiguous", "every_other", "wide_rows", "transposed", "misaligned"]),
+    num_sms=st.none() | st.integers(1, 16),
+    tma=st.booleans(),
+    seed=st.integers(0, 10**6),
+)
+
+
+def test_random_cases(ranks):
+    sizes = [1, 4] if ranks.backend == "nccl" else [1, 2, 3, 4]
+
+    # No shrinking: a failure may be a hang, and each attempt would then cost a deadline.
+    @settings(max_examples=60, derandomize=True, deadline=None, phases=[Phase.generate])
+    @given(RANDOM_CASES, st.sampled_from(sizes))
+    def check(case, num_ranks):
+        World(case, num_ranks).compare(ranks.run(round_trip, num_ranks, case))
+
+    check()
+
+
+def _sum_small_terms(env, tma):
+    trip = Trip(env, Case(top_k=64, routing="one_expert_each", weighted=False, tma=tma))
+    for name in ("rows", "grad_tokens"):  # a token's rows are adjacent: 256, then 63 ones
+        trip.inputs[name].detach().fill_(1)[::64] = 256
+    result = trip.run().result()
+    return result["y"].unique().tolist(), result["x.grad"].unique().tolist()
+
+
+@pytest.mark.parametrize("tma", [True, False], ids=["tma", "vector"])
+def test_sums_accumulate_in_fp32(ranks, tma):
+    # In bf16 256 + 1 is 256, and 319 rounds to 320.
+    assert ranks.run(_sum_small_terms, 4, tma) == [([320], [320])] * 4
+
+
+def _expert_weights(world):
+    generator = torch.Generator().manual_seed(1)
+    hidden = world.case.hidden
+    return torch.randn(world.num_experts, hidden, hidden, generator=generator) / hidden**0.5
+
+
+def _moe(dispatcher, x, ids, topk_weights, experts, weighted):
+    got = dispatcher.dispatch(x, ids, topk_weights)
+    row_numbers = torch.arange(len(got.tokens), device=x.device)
+    # As a grouped GEMM would, this multiplies the padding too.
+    owners = (row_numbers[:, None] >= got.offsets[:-1]).sum(dim=1)
+    rows = torch.tanh((got.tokens[:, :, None] * experts[owners]).sum(dim=1))
+    if weighted:
+        return dispatcher.combine(rows, got.plan, got.weights)
+    return dispatcher.combine(rows * got.weights[:, None], got.plan)
+
+
+def _train_step(env, case):
+    trip = Trip(env, case)
+    x, ids, topk_weights = trip.dispatch_args()
+    experts = _expert_weights(World(case, env.num_ranks)).chunk(env.num_ranks)[env.rank]
+    experts = experts.to(env.device).requires_grad_()
+    y = _moe(trip.dispatcher, x, ids, topk_weights, experts, case.weighted)
+    y.sum().backward()  # the gradient that reaches combine has strides of zero
+    trip.dispatcher.check()
+    return y.detach(), x.grad, topk_weights.grad, experts.grad
+
+
+@pytest.mark.parametrize(
+    "name", ["default", "holes_unweighted", "idle_ranks", "one_rank_receives", "static_spare"]
+)
+def test_a_mixture_of_experts_matches_the_dense_one(ranks, name):
+    world = World(CASES[name].but(hidden=32, dtype=torch.float32), 4)
+    inputs = [world.inputs(rank) for rank in range(4)]
+    x, topk_weights = (
+        torch.cat([each[key] for each in inputs]).double().requires_grad_()
+        for key in ("x", "topk_weights")
+    )
+    experts = _expert_weights(world).double().requires_grad_()
+    y = dense_moe(x, torch.cat(world.ids), topk_weights, experts)
+    y.sum().backward()
+
+    results = [
+        torch.cat(parts) for parts in zip(*ranks.run(_train_step, 4, world.case), strict=True)
+    ]
+    expected = [y, x.grad, topk_weights.grad, experts.grad]
+    torch.testing.assert_close(results, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
+    assert not results[-1][world.counts.flatten() == 0].any()
+
+
+class _Shared(torch.autograd.Function):
+    """Makes every rank hold the same function of the same inputs, which keeps gradcheck in step."""
+
+    @staticmethod
+    def forward(ctx, tensor, env, sum_forward):
+        ctx.env, ctx.sum_forward = env, sum_forward
+        return sum(env.gather(tensor)).to(env.device) if sum_forward else tensor.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        total = grad if ctx.sum_forward else sum(ctx.env.gather(grad)).to(grad.device)
+        return total, None, None
+
+
+def _gradcheck(env, case):
+    world = World(case, env.num_ranks)
+    dispatcher = make_dispatcher(env, case)
+    ids = world.ids[env.rank].to(env.device)
+    experts = _expert_weights(world).double().chunk(env.num_ranks)[env.rank].to(env.device)
+    mine = torch.eye(env.num_ranks, device=env.device)[env.rank, :, None, None]
+
+    def everyones_outputs(*everyones_inputs):
+        x, topk_weights = (_Shared.apply(each, env, False)[env.rank] for each in everyones_inputs)
+        y = _moe(dispatcher, x, ids, topk_weights, experts, case.weighted)
+        return _Shared.apply(mine * y, env, True)
+
+    inputs = [
+        torch.stack([world.inputs(rank)[name] for rank in range(env.num_ranks)])
+        for name in ("x", "topk_weights")
+    ]
+    inputs = [each.nan_to_num(1).to(env.device).requires_grad_() for each in inputs]
+    return torch.autograd.gradcheck(everyones_outputs, inputs)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("num_ranks", [1, 2])
+@pytest.mark.parametrize(
+    "changes", [{}, {"weighted": False, "alignment": 2, "spare_rows": 2}], ids=["dynamic", "static"]
+)
+def test_gradcheck(ranks, num_ranks, changes):
+    case = Case(**FP64, tokens=4, hidden=2, top_k=3, routing="holes", **changes)
+    assert ranks.run(_gradcheck, num_ranks, case) == [True] * num_ranks
+
+
+def test_the_reference_notices_one_wrong_element():
+    case = Case(tokens=5, hidden=8, alignment=4, routing="holes")
+    world = World(case, 1)
+    env = types.SimpleNamespace(device="cpu")
+    trip = Trip(env, case, ep.Dispatcher(world.num_experts, expert_alignment=4))
+    result = trip.run().result()
+    world.compare([result])
+    for name, tensor in result.items():
+        wrong = tensor.clone()
+        wrong.view(-1)[-1] += 1
+        with pytest.raises(AssertionError, match=f"rank 0, {name}: 1 of"):
+            world.compare([result | {name: wrong}])

@@ -1,0 +1,274 @@
+"""What a rank does in the Dispatcher's tests.
+
+Bodies return what they saw, and the test's own process judges it: an assertion that fails on one
+rank would leave the others waiting.
+"""
+
+import contextlib
+import logging.handlers
+import os
+import time
+import types
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+
+import ep_layers as ep
+from tests.reference import NAN, Case, World
+
+# With room for any routing of the default Case on 4 ranks, so that one Dispatcher serves all seeds.
+STATIC = Case(max_recv_rows=128)
+both_shapes = pytest.mark.parametrize("case", [Case(), STATIC], ids=["dynamic", "static"])
+
+
+def make_dispatcher(env, case, **options):
+    """A Dispatcher for `case`. Tests leave it open, so that the group stays connected."""
+    group = options.setdefault("ep_group", env.group)
+    world = World(case, 1 if group is None else group.size())
+    defaults = {
+        "transport": env.transport,
+        "expert_alignment": case.alignment,
+        "num_sms": case.num_sms,
+        "timeout": 120 if env.backend == "cpu" else 30,
+    }
+    if world.max_recv_rows is not None:
+        defaults["max_recv_rows"] = world.max_recv_rows
+        defaults["max_tokens_per_rank"] = max(1, *map(len, world.ids))
+    return ep.Dispatcher(world.num_experts, **defaults | options)
+
+
+def _place(tensor, strides, device):
+    """The tensor on the device with these strides, and junk in the gaps."""
+    junk = NAN if tensor.is_floating_point() else 10**9
+    *outer, last = tensor.shape
+
+    def buffer(*shape):
+        return torch.full(shape, junk, dtype=tensor.dtype, device=device)
+
+    match strides:
+        case "contiguous":
+            return tensor.to(device)
+        case "every_other":
+            view = buffer(*outer, 2 * last)[..., ::2]
+        case "wide_rows":
+            view = buffer(*outer, last + 8)[..., :last]
+        case "transposed":
+            view = buffer(last, *outer).t()
+        case "misaligned":
+            view = buffer(tensor.numel() + 1)[1:].view(tensor.shape)
+    return view.copy_(tensor).detach()
+
+
+class Trip:
+    """One rank's dispatch, combine and backward of a Case, in steps that tests can interleave."""
+
+    def __init__(self, env, case, dispatcher=None, *, backward=True):
+        self.case = case
+        self.dispatcher = dispatcher or make_dispatcher(env, case)
+        group = self.dispatcher.group
+        rank, num_ranks = (group.rank(), group.size()) if group is not None else (0, 1)
+        self.inputs = {
+            name: _place(tensor, case.strides, env.device)
+            for name, tensor in World(case, num_ranks).inputs(rank).items()
+        }
+        self.leaves = ["x", "topk_weights", "rows"] if backward else []
+        for name in self.leaves:
+            self.inputs[name].requires_grad_()
+        self.grads = {}
+
+    def dispatch_args(self):
+        return self.inputs["x"], self.inputs["ids"], self.inputs["topk_weights"]
+
+    def combine_args(self):
+        weights = [self.got.weights] if self.case.weighted else []
+        return self.inputs["rows"], self.got.plan, *weights
+
+    def dispatch(self):
+        switch = {} if self.case.tma else {"EP_LAYERS_DISABLE_TMA": "1"}
+        with mock.patch.dict(os.environ, switch) if switch else contextlib.nullcontext():
+            self.got = self.dispatcher.dispatch(*self.dispatch_args())
+        return self
+
+    def combine(self):
+        self.y = self.dispatcher.combine(*self.combine_args())
+        return self
+
+    def forward(self):
+        return self.dispatch().combine()
+
+    def backward(self):
+        outputs = {"grad_y": self.y, "grad_tokens": self.got.tokens}
+        wanted = {name: self.inputs[name] for name in self.leaves}
+        if self.case.weighted:
+            wanted["weights"] = self.got.weights
+        else:
+            outputs["grad_weights"] = self.got.weights
+        grads = torch.autograd.grad(
+            list(outputs.values()), list(wanted.values()), [self.inputs[name] for name in outputs]
+        )
+        self.grads = {f"{name}.grad": grad for name, grad in zip(wanted, grads, strict=True)}
+        return self
+
+    def run(self):
+        return self.forward().backward() if self.leaves else self.forward()
+
+    def tensors(self):
+        """The results by name, where they lie, without waiting for them."""
+        names = ("tokens", "weights", "tokens_per_expert", "offsets")
+        found = {name: getattr(self.got, name) for name in names} | {"y": self.y} | self.grads
+        return {name: tensor.detach() for name, tensor in found.items()}
+
+    def result(self):
+        """What World.compare takes. Raises whatever the Dispatcher has to report."""
+        self.dispatcher.check()
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors().items()}
+
+
+def round_trip(env, case, backward=True):
+    trip = Trip(env, case, backward=backward)
+    before = ep.kernels.launch_count() if env.backend == "peer" else 0
+    result = trip.run().result()
+    assert trip.dispatcher.transport == env.transport
+    if env.backend == "peer":
+        assert ep.kernels.launch_count() - before >= (4 if backward else 2)
+
+    assert not differing(trip.inputs, World(case, env.num_ranks).inputs(env.rank))
+
+    got = trip.got
+    assert isinstance(got, ep.Dispatched)
+    assert isinstance(got.plan, ep.Plan)
+    assert (got.plan.num_tokens, got.plan.top_k) == case.shape(env.rank)
+    assert got.plan.num_rows == len(got.tokens)
+    assert {tensor.device for tensor in trip.tensors().values()} == {env.device}
+    if trip.dispatcher.max_recv_rows is None:
+        assert got.tokens_per_expert_cpu.device.type == "cpu"
+        assert got.tokens_per_expert_cpu.tolist() == result["tokens_per_expert"].tolist()
+    else:
+        assert got.tokens_per_expert_cpu is None
+    return result
+
+
+def compare_each(cases, results, **options):
+    """Judges `results[rank][i]` against `cases[i]`."""
+    __tracebackhide__ = True
+    for case, by_rank in zip(cases, zip(*results, strict=True), strict=True):
+        World(case, len(results)).compare(by_rank, **options)
+
+
+def differing(first, second):
+    """The names of the results whose bits differ."""
+    assert first.keys() == second.keys()
+
+    def bits(tensor):
+        return (
+            tensor.detach()
+            .cpu()
+            .flatten()
+            .clone(memory_format=torch.contiguous_format)
+            .view(torch.uint8)
+        )
+
+    return [name for name in first if not torch.equal(bits(first[name]), bits(second[name]))]
+
+
+class Raised(NamedTuple):
+    kind: type
+    message: str
+    ranks: list | None
+
+
+def caught(*steps):
+    """Takes the steps in order. Returns the EPError that stopped them, or None."""
+    try:
+        for step in steps:
+            step()
+    except ep.EPError as error:
+        return Raised(type(error), str(error), getattr(error, "ranks", None))
+    return None
+
+
+@contextlib.contextmanager
+def deterministic_mode():
+    """Besides picking algorithms, this mode fills every torch.empty with NaN."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def _poison_free_memory():
+    """Sets every bit, which makes NaN in each float type, in the CUDA allocator's free blocks."""
+    torch.cuda.synchronize()
+    free = [
+        (block["size"], segment["stream"])
+        for segment in torch.cuda.memory_snapshot()
+        for block in segment["blocks"]
+        if block["state"] == "inactive"
+    ]
+    held = []
+    for size, address in sorted(free, reverse=True):
+        stream = torch.cuda.ExternalStream(address) if address else torch.cuda.default_stream()
+        with torch.cuda.stream(stream):
+            held.append(torch.full((size,), 255, dtype=torch.uint8, device="cuda"))
+    torch.cuda.synchronize()
+
+
+def _poison_window(dispatcher):
+    window = dispatcher._link.transport._channel.window
+    own_block = types.SimpleNamespace(
+        __cuda_array_interface__={
+            "data": (window.address + dispatcher.rank * window.block_bytes, False),
+            "shape": (window.block_bytes,),
+            "typestr": "|u1",
+            "version": 2,
+        }
+    )
+    tensor = torch.as_tensor(own_block, device="cuda")
+    assert tensor.data_ptr() == own_block.__cuda_array_interface__["data"][0]  # not a copy
+    tensor.fill_(255)
+
+
+@contextlib.contextmanager
+def poison(env, dispatcher):
+    """Inside, whatever a transfer allocates or finds in its window starts as NaN."""
+    if env.device.type == "cpu":
+        with deterministic_mode():
+            yield
+        return
+    _poison_free_memory()
+    if env.backend == "peer":
+        env.barrier()  # no rank is still reading this window
+        _poison_window(dispatcher)
+        torch.cuda.synchronize()
+        env.barrier()  # and none writes to it too soon
+    yield
+
+
+@contextlib.contextmanager
+def recorded_log():
+    """A list that gets the messages logged by ep_layers, once the block has ended."""
+    logger, handler = logging.getLogger("ep_layers"), logging.handlers.BufferingHandler(1000)
+    level, messages = logger.level, []
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        messages += [record.getMessage() for record in handler.buffer]
+
+
+def stall(milliseconds):
+    """Keeps the current CUDA stream busy for at least about this long, on one SM."""
+    torch.cuda._sleep(int(milliseconds * 2e6))
+
+
+def delay(env, milliseconds):
+    """Makes this rank late: its host, and after that its device."""
+    time.sleep(milliseconds / 1000)
+    if env.device.type == "cuda":
+        stall(milliseconds)
