@@ -1,0 +1,87 @@
+"""Checks what a layer is built with and called with."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_layers.errors import InvalidInput
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def require_size(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise InvalidInput(f"{name} is {value!r}, but must be an integer of at least 1")
+
+
+def require_coefficient(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise InvalidInput(f"{name} is {value!r}, but must be a finite number of at least 0")
+
+
+def require_dtype(dtype: Any) -> None:
+    if dtype is not None and dtype not in _FLOATS:
+        raise InvalidInput(f"dtype is {dtype!r}, but must be one of {list(_FLOATS)}")
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype of the rows that travel and of the experts' products."""
+    kind = weight.device.type
+    if weight.dtype != torch.float64 and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return weight.dtype
+
+
+def call_problem(
+    weight: Tensor, x: Any, topk_idx: Any, topk_weights: Any, padding_mask: Any, **callbacks: Any
+) -> str | None:
+    """What is wrong with a call to the layer that owns `weight` [E/R, 2I, H], if anything."""
+    dtype = compute_dtype(weight)
+    casts = dtype != torch.float64 and torch.is_autocast_enabled(weight.device.type)
+    if problem := _tensor_problem("x", x, _FLOATS[:3] if casts else (dtype,), weight.device):
+        return problem
+    if x.shape[-1:] != weight.shape[-1:]:
+        return f"x has shape {list(x.shape)}, but must end in hidden_size, {weight.shape[-1]}"
+    tokens = list(x.shape[:-1])
+
+    if topk_idx is not None:
+        if problem := _tensor_problem("topk_idx", topk_idx, (torch.int32, torch.int64), x.device):
+            return problem
+        if topk_idx.dim() == 0 or list(topk_idx.shape[:-1]) != tokens or not topk_idx.shape[-1]:
+            return f"topk_idx has shape {list(topk_idx.shape)}, but must be {tokens} + [K], K >= 1"
+    if topk_weights is not None:
+        if topk_idx is None:
+            return "topk_weights was given without topk_idx; pass both"
+        if problem := _tensor_problem("topk_weights", topk_weights, _FLOATS, x.device):
+            return problem
+        if topk_weights.shape != topk_idx.shape:
+            return (
+                f"topk_weights has shape {list(topk_weights.shape)}, "
+                f"but must have topk_idx's, {list(topk_idx.shape)}"
+            )
+    if padding_mask is not None:
+        if problem := _tensor_problem("padding_mask", padding_mask, (torch.bool,), x.device):
+            return problem
+        if list(padding_mask.shape) != tokens:
+            return f"padding_mask has shape {list(padding_mask.shape)}, but must be {tokens}"
+    for name, callback in callbacks.items():
+        if callback is not None and not callable(callback):
+            return f"{name} is of type {type(callback).__name__}, but must be a function of x"
+    return None
+
+
+def _tensor_problem(
+    name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> str | None:
+    if not isinstance(value, Tensor):
+        return f"{name} is of type {type(value).__name__}, but must be a tensor"
+    if value.layout != torch.strided or value.is_nested or hasattr(value, "device_mesh"):
+        return f"{name} is sparse, nested or a DTensor; pass this rank's own dense tensor"
+    if value.dtype not in dtypes:
+        return f"{name} is {value.dtype}, but must be {' or '.join(map(str, dtypes))}; cast it"
+    if value.device != device:
+        return f"{name} is on {value.device}, but the layer is on {device}; move it"
+    return None

@@ -1,0 +1,61 @@
+"""With max_recv_rows the host never waits, and a layer's step is one CUDA graph."""
+
+import pytest
+import torch
+
+import ep_layers as ep
+from tests.layer.cases import Case, Trial
+
+pytestmark = [
+    pytest.mark.backends("peer"),
+    pytest.mark.skipif(
+        torch.cuda.is_available() and torch.cuda.get_device_capability()[0] not in (9, 10),
+        reason="no grouped GEMM kernel",
+    ),
+]
+
+
+def no_host_wait(env):
+    trial = Trial(env, Case(static=True, autocast=True, routing="replayed", padding=True))
+    trial.run()
+    trial.layer.zero_grad()
+    inputs = trial.device_inputs(1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        y = trial.forward(inputs)
+        y.backward(inputs["grad"])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    trial.compare({1: (inputs, y)})
+
+
+def test_the_host_never_waits(ranks):
+    ranks.run(no_host_wait, 4)
+
+
+def replay(env):
+    trial = Trial(env, Case(static=True))
+    scale = torch.ones((), device=env.device)
+    ep.set_aux_loss_scale(trial.layer, scale)
+    inputs = trial.device_inputs()
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        trial.run()
+    trial.layer.zero_grad()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        y = trial.forward(inputs)
+        y.backward(inputs["grad"])
+    for step in 1, 2, 3:
+        with torch.no_grad():
+            for name, value in trial.device_inputs(step).items():
+                inputs[name].copy_(value)
+        scale.fill_(step)
+        graph.replay()
+        trial.compare({step: (inputs, y)}, aux_scale=step)
+
+
+def test_a_step_replays_with_new_routing(ranks):
+    ranks.run(replay, 4)
+    ranks.run_alone(replay)
