@@ -1,0 +1,1 @@
+"""What a training loop needs around the layers: data parallelism, optimizers and statistics."""
