@@ -42,7 +42,7 @@ def is_rows(value: object) -> bool:
 def _show(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
-    return f"a {type(value).__name__}"
+    return f"an object of type {type(value).__name__}"
 
 
 def _tensors_fault(rank: int, transport: Transport, **tensors: Any) -> EPError | None:

@@ -73,10 +73,15 @@ Launcher::Launcher(int device, uintptr_t stream, int rank, int num_ranks, uintpt
   DeviceGuard guard(device);
   check(cudaMemsetAsync(channel_.own(), 0, sizeof(Control), stream_), "clearing the control block");
   check(cudaStreamSynchronize(stream_), "clearing the control block");
-  check(cudaEventCreateWithFlags(&ready_, cudaEventDisableTiming), "making an event");
+  for (cudaEvent_t* event : {&ready_, &last_eager_}) {
+    check(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "making an event");
+  }
 }
 
-Launcher::~Launcher() { cudaEventDestroy(ready_); }
+Launcher::~Launcher() {
+  cudaEventDestroy(ready_);
+  cudaEventDestroy(last_eager_);
+}
 
 void Launcher::set_window(uintptr_t address, int64_t bytes) {
   DeviceGuard guard(device_);
@@ -94,8 +99,19 @@ void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t af
   op.channel.buffer_bytes = settings.use_tma && op.header.row_bytes() % 16 == 0 ? buffer_bytes_ : 0;
   check(cudaEventRecord(ready_, reinterpret_cast<cudaStream_t>(after)), "recording an event");
   check(cudaStreamWaitEvent(stream_, ready_), "waiting for an event");
+  // Two operations must never run at once. A graph replays on the caller's stream, so its first
+  // operation waits for the last eager one, whose hook may not have been called.
+  cudaStreamCaptureStatus status;
+  unsigned long long capture;
+  check(cudaStreamGetCaptureInfo(stream_, &status, &capture), "asking about a capture");
+  const bool captured = status == cudaStreamCaptureStatusActive;
+  if (captured && capture != last_capture_) {
+    check(cudaStreamWaitEvent(stream_, last_eager_, cudaEventWaitExternal), "waiting for an event");
+    last_capture_ = capture;
+  }
   launch_kernel(kernel, settings.num_sms, kNumThreads, op.channel.buffer_bytes * kNumWarps, stream_,
                 args);
+  if (!captured) check(cudaEventRecord(last_eager_, stream_), "recording an event");
 }
 
 void Launcher::dispatch(const Settings& settings, uintptr_t after, DispatchArgs args) {

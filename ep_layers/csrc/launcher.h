@@ -52,7 +52,8 @@ class Launcher {
 
   int device_, buffer_bytes_;
   cudaStream_t stream_;
-  cudaEvent_t ready_;
+  cudaEvent_t ready_, last_eager_;
+  unsigned long long last_capture_ = 0;
   Channel channel_;
 };
 

@@ -188,8 +188,8 @@ class Transfer(Generic[T]):
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) is not torch.Tensor or tensor.is_neg():
-        # A lazy tensor, such as a functional collective's result, may have no values yet.
+    if type(tensor) is not torch.Tensor or tensor.is_neg() or tensor.data_ptr() == 0:
+        # Its memory may not hold its values: a functional collective's result, or a zero gradient.
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor

@@ -13,7 +13,7 @@ constexpr int kMaxRows = 0x7fff0000;
 constexpr int kNumWarps = 16;
 constexpr int kNumThreads = 32 * kNumWarps;
 
-enum DType { kBFloat16, kFloat16, kFloat32 };
+enum DType { kBFloat16, kFloat16, kFloat32, kFloat64 };  // float64 is only ever refused
 
 // transport/header.py has the same fields in the same order.
 struct alignas(16) Header {
@@ -23,7 +23,9 @@ struct alignas(16) Header {
   int64_t num_tokens, top_k, window_bytes, lists_offset;
   char message[368];
 
-  __host__ __device__ int64_t row_bytes() const { return hidden * (dtype == kFloat32 ? 4 : 2); }
+  __host__ __device__ int64_t row_bytes() const {
+    return hidden * (dtype == kFloat64 ? 8 : dtype == kFloat32 ? 4 : 2);
+  }
 };
 static_assert(sizeof(Header) == 32 * sizeof(uint4), "one warp stores a header at once");
 
