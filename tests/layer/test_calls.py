@@ -40,6 +40,7 @@ def callbacks(env):
     )
     assert torch.equal(layer(x, on_dispatch=callback("", None)), layer(x))
     torch.testing.assert_close(layer(x[0, 1]), plain[0, 1])
+    layer(x).add_(x).sum().backward()  # a residual may be added in place
 
 
 def test_callbacks_and_shapes(ranks):

@@ -1,18 +1,24 @@
 """With max_recv_rows the host never waits, and a layer's step is one CUDA graph."""
 
+import gc
+
 import pytest
 import torch
 
 import ep_layers as ep
 from tests.layer.cases import Case, Trial
 
-pytestmark = [
-    pytest.mark.backends("peer"),
-    pytest.mark.skipif(
-        torch.cuda.is_available() and torch.cuda.get_device_capability()[0] not in (9, 10),
-        reason="no grouped GEMM kernel",
-    ),
-]
+pytestmark = pytest.mark.backends("peer")
+
+
+def architecture(env):
+    return torch.cuda.get_device_capability()[0]
+
+
+@pytest.fixture(autouse=True)
+def grouped_kernel(ranks):
+    if ranks.run_alone(architecture) not in (9, 10):
+        pytest.skip("this GPU has no grouped GEMM kernel")
 
 
 def no_host_wait(env):
@@ -43,6 +49,7 @@ def replay(env):
     with torch.cuda.stream(stream):
         trial.run()
     trial.layer.zero_grad()
+    gc.collect()  # what earlier tests left behind must not be freed during the capture
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         y = trial.forward(inputs)

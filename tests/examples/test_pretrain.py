@@ -1,0 +1,209 @@
+"""examples/pretrain.py: in the harness's ranks, where it starts quickly, and once as a command."""
+
+import contextlib
+import io
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+TINY = ["--hidden-size", "32", "--expert-size", "16", "--batch-size", "8", "--seq-len", "16"]
+TEXT = b"".join(b"%d squared is %d.\n" % (n, n * n) for n in range(200))
+
+
+def example(env, *arguments):
+    """Runs the example on these ranks. Returns its exit status, stdout and stderr."""
+    with mock.patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):
+        import job
+        import pretrain
+
+    def pairs(self, ep_size):  # the example makes its mesh from the whole pool
+        return env.subgroups([[0, 1], [2, 3]]), env.subgroups([[0, 2], [1, 3]])
+
+    args = pretrain.parse_arguments(list(map(str, arguments)))
+    groups = pairs if (env.num_ranks, args.ep_size) == (4, 2) else job.Job.expert_groups
+    with (
+        mock.patch.object(job.Job, "expert_groups", groups),
+        mock.patch.object(pretrain, "SAMPLE_BYTES", 8),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
+        status = pretrain.run(job.Job(env.device, env.group), args)
+    return status, out.getvalue(), err.getvalue()
+
+
+def output(ranks, num_ranks, *arguments):
+    (status, out, err), *others = ranks.run(example, num_ranks, *arguments)
+    assert status == 0, out + err
+    assert others == [(0, "", "")] * (num_ranks - 1)
+    return out
+
+
+def losses(log):
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    return {record["step"]: record["loss"] for record in records}
+
+
+def held_out(out):
+    """The model's loss and the bigram model's."""
+    return map(float, re.search(r"held-out loss: (\S+) .*bigram model: (\S+)\)", out).groups())
+
+
+@pytest.fixture
+def small(tmp_path):
+    (tmp_path / "text").write_bytes(TEXT)
+    return [*TINY, "--data", tmp_path / "text"]
+
+
+@pytest.mark.backends("nccl")
+def test_the_peer_kernels_follow_the_collective_transport(ranks, tmp_path):
+    curves = []
+    for transport in "collective", "peer":
+        log = tmp_path / transport
+        out = output(ranks.within(150), 4, "--steps", 200, "--transport", transport, "--log", log)
+        print(out)
+        assert f"transport: {transport}\n" in out
+        ours, bigram = held_out(out)
+        assert ours < bigram - 0.1
+        curves.append(torch.tensor([losses(log)[step] for step in range(1, 201)]))
+    # The transports round combine's sums differently, which now and then changes a route.
+    gaps = (curves[0] - curves[1]).view(10, 20)
+    print(f"largest gap in each 20 steps: {gaps.abs().amax(1)}\nmean gaps: {gaps.mean(1)}")
+    assert gaps[0].abs().max() < 0.02
+    assert gaps.mean(1).abs().max() < 0.05
+
+
+@pytest.mark.backends("cpu")
+def test_it_beats_the_bigram_model(ranks):
+    sizes = ["--hidden-size", 64, "--expert-size", 32, "--layers", 1, "--seq-len", 16]
+    out = output(ranks, 2, *sizes, "--steps", 200, "--lr", 1e-2)
+    ours, bigram = held_out(out)
+    assert "transport: collective\n" in out
+    assert ours < bigram - 0.1 < math.log(256) / 2
+
+
+@pytest.mark.backends("cpu", "nccl")
+def test_a_resumed_run_repeats_the_bits(ranks, small, tmp_path):
+    straight, broken, folder = tmp_path / "straight", tmp_path / "broken", tmp_path / "a b'é"
+    run = [*small, "--ep-size", 2]
+    first = output(ranks, 4, *run, "--steps", 6, "--log", straight)
+    output(ranks, 4, *run, "--steps", 3, "--log", broken, "--save", folder, "--save-every", 1)
+    with broken.open("a") as log:
+        log.write('{"step": 4, "loss": 0}\n{"ste')  # what a kill leaves
+    second = output(ranks, 4, *run, "--steps", 6, "--log", broken, "--resume", folder)
+    assert list(losses(straight)) == [1, 2, 3, 4, 5, 6]
+    assert broken.read_text() == straight.read_text()
+    assert second == "resuming from step 3\n" + first
+
+    output(ranks, 4, *small[-2:], "--steps", 6, "--log", broken, "--resume", folder)
+    assert losses(broken) == pytest.approx(losses(straight), abs=1e-2)
+
+
+def killed_in_save(env, victim, *arguments):
+    with mock.patch(victim, side_effect=lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+        example(env, *arguments)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("victim", ["os.fsync", "pathlib.Path.replace"])
+def test_a_kill_during_a_save_leaves_the_last_checkpoint(ranks, small, tmp_path, victim):
+    run = [*small, "--save", tmp_path / "run"]
+    output(ranks, 1, *run, "--steps", 2)
+    run += ["--resume", tmp_path / "run", "--steps", 4]
+    with ranks.throwaway(1) as doomed:
+        (outcome,) = doomed.run_to_exit(killed_in_save, 1, victim, *run)
+    assert outcome.exit_code == -signal.SIGKILL
+    assert output(ranks, 2, *run).startswith("resuming from step 2\n")
+    assert output(ranks, 1, *run).startswith("resuming from step 4\n")
+
+
+@pytest.mark.backends("cpu")
+def test_a_folder_is_its_files_in_order(ranks, small, tmp_path):
+    binary = bytes(range(256)) * 4
+    files = {"-a [*]\n.txt": binary, "b/é.bin": TEXT, "log": b"old", "c": b"", ".git/x": b"hidden"}
+    for name, content in files.items():
+        (tmp_path / "folder" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "folder" / name).write_bytes(content)
+    (tmp_path / "folder/loop").symlink_to(tmp_path / "folder")
+    (tmp_path / "text").write_bytes(binary + TEXT)
+    run = [*TINY, "--steps", 2, "--log", tmp_path / "folder/log"]
+    outputs = [
+        output(ranks, 3, *run, "--data", tmp_path / name).partition(" bytes ")[2]
+        for name in ("folder", "text")
+    ]
+    assert outputs[0] == outputs[1]
+    assert all(c.isprintable() or c in "\n\t" for c in outputs[0])
+
+
+@pytest.mark.backends("cpu")
+def test_mistakes_get_one_line(ranks, small, tmp_path):
+    output(ranks, 2, *small, "--steps", 2, "--save", tmp_path / "run")
+    index = json.loads((tmp_path / "run/pretrain.json").read_text())
+    for name, text in {
+        "newer": json.dumps(index | {"version": 2}),
+        "damaged": "{",
+        "hollow": json.dumps(index),
+    }.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "pretrain.json").write_text(text)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "tiny").write_text("abc")
+    os.mkfifo(tmp_path / "pipe")
+    for flag, value, words in [
+        ("--data", tmp_path / "no\nsuch", "No such file"),
+        ("--data", tmp_path / "empty", "holds 0 bytes"),
+        ("--data", tmp_path / "tiny", "holds 3 bytes, but at least 1024"),
+        ("--data", tmp_path / "pipe", "not a regular file"),
+        ("--log", tmp_path / "text", "must go elsewhere"),
+        ("--log", tmp_path / "empty", "Is a directory"),
+        ("--save", tmp_path / "tiny", "File exists"),
+        ("--resume", tmp_path / "empty", "holds no checkpoint"),
+        ("--resume", tmp_path / "newer", "format version 2"),
+        ("--resume", tmp_path / "damaged", "is damaged"),
+        ("--resume", tmp_path / "hollow", "cannot load"),
+        ("--layers", 3, "the checkpoint's is 2"),
+        ("--steps", 1, "at step 2, past --steps 1"),
+        ("--ep-size", 3, "must divide the 2 ranks"),
+        ("--transport", "peer", "transport='peer' cannot be used"),
+    ]:
+        results = ranks.run(example, 2, *small, "--resume", tmp_path / "run", flag, value)
+        (status, _, err), other = results
+        assert (status, other) == (2, (2, "", "")), flag
+        assert words in err and err.count("\n") == 1, err
+    assert (tmp_path / "text").read_bytes() == TEXT
+
+
+@pytest.mark.parametrize(
+    ("starter", "options", "words"),
+    [
+        ([], [], "ranks: 1 on cpu, 8 experts over 1"),
+        (
+            ["-m", "ep_layers.tools", "launch", "--ranks", "2"],
+            ["--ep-size", "1"],
+            "ranks: 2 on cpu, 8 experts over 1",
+        ),
+    ],
+    ids=["python", "launch"],
+)
+def test_as_a_command(small, tmp_path, starter, options, words):
+    arguments = [*small, *options, "--steps", "2", "--save", tmp_path / "run"]
+    result = subprocess.run(
+        [sys.executable, *starter, ROOT / "examples/pretrain.py", *arguments],
+        env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert result.returncode == 0, result.stderr
+    assert words in result.stdout and "sample:" in result.stdout
+    assert re.search(r"loss .* tokens/s, balance", result.stderr)
+    assert "Warning" not in result.stderr
