@@ -283,8 +283,8 @@ def _many_forwards(env, case, rounds):
 
 @both_shapes
 def test_forward_passes_without_a_backward_leak_nothing(ranks, case):
-    num_ranks, rounds = (4, 100) if ranks.backend == "nccl" else (2, 1000)
-    for growth, one_result in ranks.run(_many_forwards, num_ranks, case, rounds):
+    rounds = 1000 if ranks.backend == "peer" else 100
+    for growth, one_result in ranks.run(_many_forwards, 4, case, rounds):
         assert growth <= 4 * one_result
 
 
