@@ -249,15 +249,13 @@ class Dispatcher:
 
     def _transport_for(self, x: object) -> Transport:
         transport = self._link.live()
-        if not (isinstance(x, torch.Tensor) and x.device.type in ("cpu", "cuda")):
-            return transport or self._link.connect(None, None)
         if transport is None:
-            return self._link.connect(x.device, x.dtype)
+            return self._link.connect(x)
         # Alone, a Dispatcher can follow its model to another device or to float64.
-        if self.num_ranks == 1 and (
-            x.device != transport.device or (x.dtype == torch.float64 and transport.name == "peer")
-        ):
-            return self._link.connect(x.device, x.dtype)
+        if self.num_ranks == 1 and isinstance(x, torch.Tensor):
+            too_wide = x.dtype == torch.float64 and transport.name == "peer"
+            if too_wide or x.device != transport.device:
+                return self._link.connect(x)
         return transport
 
     def _refuse(self, header: Header, fault: EPError, *, raises_soon: bool) -> None:

@@ -56,9 +56,13 @@ class Link:
             if held.get(key) is transport and not transport.users and transport.release():
                 del held[key]
 
-    def connect(self, device: torch.device | None, dtype: torch.dtype | None) -> Transport:
-        """Meet the other ranks. `device` and `dtype` are x's, or None if x is unusable."""
+    def connect(self, x: object) -> Transport:
+        """Meet the other ranks, on the device of the first call's `x`."""
         group, options = self.group, self.options
+        device, dtype, shown = None, None, f"an object of type {type(x).__name__}"
+        if isinstance(x, torch.Tensor):
+            dtype, shown = x.dtype, f"a tensor on {x.device.type}"
+            device = x.device if x.device.type in ("cpu", "cuda") else None
         if device is not None and device.type == "cuda":
             topology.refuse_capture("a Dispatcher's first call")
         meeting = Meeting(group, self._ordinal)
@@ -70,6 +74,7 @@ class Link:
         }
         offer = {
             "settings": settings,
+            "x": shown,
             "device": device and device.type,
             "max_tokens": options.max_tokens_per_rank or 0,
             "float64": dtype == torch.float64,
@@ -79,7 +84,7 @@ class Link:
             values = [f"has {name} {offer['settings'][name]}" for offer in offers]
             if error := find_mismatch(values, str, "build the Dispatcher alike on every rank"):
                 raise error
-        device = self._agree_on_device(device, [offer["device"] for offer in offers])
+        device = self._agree_on_device(device, offers)
 
         transport = self._pick(meeting, device, any(offer["float64"] for offer in offers))
         if self.transport is not None:
@@ -94,10 +99,12 @@ class Link:
         )
         return transport
 
-    def _agree_on_device(self, device: torch.device | None, kinds: list[Any]) -> torch.device:
+    def _agree_on_device(self, device: torch.device | None, offers: list[Any]) -> torch.device:
+        """A rank whose x is unusable follows the others, and reports that in its header."""
+        kinds = [offer["device"] for offer in offers]
         usual = next(filter(None, kinds), None)
         if usual is None:
-            raise InvalidInput("x must be a tensor on a CPU or a CUDA device, on every rank")
+            raise InvalidInput(f"rank 0 passed {offers[0]['x']} as x; pass a CPU or CUDA tensor")
         values = [f"has x on {kind or usual}" for kind in kinds]
         if error := find_mismatch(values, str, "use one kind of device on every rank"):
             raise error
