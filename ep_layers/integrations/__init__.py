@@ -1,0 +1,1 @@
+"""ep_layers inside other frameworks. Each module needs its framework installed."""

@@ -1,0 +1,99 @@
+"""The --moe-ep-layers flags, and the config fields of the same names."""
+
+import argparse
+import dataclasses
+import functools
+import typing
+from typing import TYPE_CHECKING, Any, Literal
+
+from ep_layers.integrations.megatron import swap
+from ep_layers.integrations.megatron.options import SWITCH, field_name, flag_name, option_types
+
+
+def _truth(word: str) -> bool:
+    if word.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"expected true or false, not {word!r}")
+    return word.lower() == "true"
+
+
+def _conversion(kind: Any) -> dict[str, Any]:
+    if typing.get_origin(kind) is Literal:
+        choices = typing.get_args(kind)
+        return {"type": type(choices[0]), "choices": choices}
+    if kind is bool:
+        return {"type": _truth, "metavar": "{true,false}"}
+    return {"type": kind, "metavar": kind.__name__.upper()}
+
+
+class _TurnOn(argparse.Action):
+    """Works even when the flag was copied to another parser through `parents`."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, SWITCH, True)
+        swap.follow_flags("parser", namespace)
+
+
+def define(parser: argparse.ArgumentParser, action: Any = "store_true", **switch: Any) -> None:
+    """Adds the flags, which by themselves only store their values."""
+    group = parser.add_argument_group("ep_layers")
+    group.add_argument(
+        flag_name(SWITCH),
+        action=action,
+        help="Move the tokens of every MoE layer with ep_layers.",
+        **switch,
+    )
+    for name, kind in option_types().items():
+        group.add_argument(
+            flag_name(field_name(name)),
+            help=f"The `{name}` option of ep_layers.Dispatcher.",
+            **_conversion(kind),
+        )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds `--moe-ep-layers` and one `--moe-ep-layers-*` flag for each Dispatcher option.
+
+    Once the parser has seen `--moe-ep-layers`, every MoE layer that is built uses ep_layers.
+    Returns the parser, so this serves as Megatron's `extra_args_provider`.
+    """
+    if parser.get_default(SWITCH) is not None:
+        return parser
+    define(parser, _TurnOn, nargs=0, default=False)
+    parse = parser.parse_known_args
+
+    # An action sees neither a default of True nor a later command line without the flag.
+    @functools.wraps(parse)
+    def parse_and_follow(*args: Any, **kwargs: Any) -> Any:
+        namespace, rest = parse(*args, **kwargs)
+        swap.follow_flags("parser", namespace)
+        return namespace, rest
+
+    parser.parse_known_args = parse_and_follow  # type: ignore[method-assign]
+    return parser
+
+
+if TYPE_CHECKING:
+    _Fields = object
+else:
+    _Fields = dataclasses.make_dataclass(
+        "_Fields",
+        [
+            (SWITCH, bool, False),
+            *((field_name(name), kind | None, None) for name, kind in option_types().items()),
+        ],
+        kw_only=True,
+    )
+
+
+class EPLayersConfig(_Fields):
+    """The flags as dataclass fields, to mix into any of Megatron's transformer configs:
+
+        @dataclasses.dataclass
+        class Config(EPLayersConfig, TransformerConfig): ...
+
+    MoE layers built from `Config(moe_ep_layers=True, ...)` use ep_layers.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        swap.watch_construction()

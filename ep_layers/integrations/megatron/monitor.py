@@ -1,0 +1,95 @@
+"""Says once what ep_layers is using, and raises its errors before each optimizer step."""
+
+import functools
+import importlib
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from ep_layers.dispatcher import Dispatcher
+
+_STORE_KEY = "ep_layers/megatron/summary"
+
+_watched: "weakref.WeakValueDictionary[int, Dispatcher]" = weakref.WeakValueDictionary()
+_announced = False
+_stepping = False
+
+
+def watch(dispatcher: Dispatcher) -> None:
+    """Takes note of a Dispatcher that has made its first call."""
+    global _announced
+    _watched[id(dispatcher)] = dispatcher
+    if _announced:
+        return
+    _announced = True
+    summary = (
+        f"ep_layers: MoE tokens move by the {dispatcher.transport} transport among "
+        f"{dispatcher.num_ranks} ranks, with {dispatcher.num_sms or 0} SMs and a window of "
+        f"{(dispatcher.window_bytes or 0) / 2**20:.1f} MiB"
+    )
+    if dist.get_rank() == 0:
+        print(summary, flush=True)
+    elif dispatcher.rank == 0:
+        _store().set(_STORE_KEY, summary)
+
+
+def _store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _announce_for_others() -> None:
+    """Rank 0 may hold dense layers alone. Then it prints what another pipeline stage left."""
+    global _announced
+    _announced = True
+    if dist.is_initialized() and dist.get_rank() == 0 and _store().check([_STORE_KEY]):
+        print(_store().get(_STORE_KEY).decode(), flush=True)
+
+
+def check() -> None:
+    """Raises what any transfer has reported since the last check."""
+    if not _announced:
+        _announce_for_others()
+    # The Dispatchers of one group share their pending error.
+    for dispatcher in {id(each.group): each for each in _watched.values()}.values():
+        dispatcher.check()
+
+
+def _checked(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def check_then_step(*args: Any, **kwargs: Any) -> Any:
+        global _stepping
+        # Optimizers nest, and an inner one may be running inside a graph capture.
+        if _stepping:
+            return step(*args, **kwargs)
+        check()
+        _stepping = True
+        try:
+            return step(*args, **kwargs)
+        finally:
+            _stepping = False
+
+    return check_then_step
+
+
+def _subclasses(base: Any) -> Iterator[Any]:
+    for child in base.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+@functools.cache
+def check_before_optimizer_steps() -> None:
+    """Wraps the `step` of Megatron's optimizers, ahead of clipping and the test for overflow."""
+    from megatron.core.optimizer.optimizer import MegatronOptimizer
+
+    for optimizer in set(_subclasses(MegatronOptimizer)):
+        if "step" in vars(optimizer):
+            optimizer.step = _checked(optimizer.step)
+    # Where Megatron can replay the step from a CUDA graph, only this wrapper runs.
+    with suppress(ModuleNotFoundError):
+        graphs = importlib.import_module("megatron.core.optimizer.optimizer_cuda_graph")
+        wrapper = graphs.OptimizerCudaGraphWrapper
+        wrapper.__call__ = _checked(wrapper.__call__)
