@@ -1,13 +1,14 @@
-"""A rank's SwiGLU experts."""
+"""A rank's experts: their parameters, and the choice between the fused and the plain path."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ep_layers.errors import InvalidInput
-from ep_layers.modules.grouped import segment_linear
+from ep_layers.modules import arguments
+from ep_layers.modules.activations import is_gated
+from ep_layers.modules.plain_experts import Matrices, Redispatch, plain_experts
 from ep_layers.modules.sharding import ExpertSharding
 from ep_layers.plan import Dispatched
 
@@ -16,6 +17,13 @@ class Experts(nn.Module):
     """`gate_up_proj` is [E/R, 2I, H], gate rows first, and `down_proj` is [E/R, H, I].
 
     Every parameter of this module is split over the ranks along its first dimension.
+
+    Args:
+        activation: "swiglu", "geglu", "clamped_swiglu" or "squared_relu". The last has no gate,
+            and `up_proj` [E/R, I, H] in place of `gate_up_proj`.
+        bias: adds `gate_up_proj_bias` or `up_proj_bias`, and `down_proj_bias`.
+        fused: True for the fused kernels or an error, False for plain PyTorch, None to choose.
+        num_sms: the most SMs that a fused kernel occupies. None is all of them.
     """
 
     def __init__(
@@ -24,46 +32,70 @@ class Experts(nn.Module):
         width: int,
         sharding: ExpertSharding,
         *,
+        activation: str = "swiglu",
+        bias: bool = False,
+        fused: bool | None = None,
+        num_sms: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        gated = is_gated(activation)
+        if not isinstance(bias, bool):
+            raise InvalidInput(f"bias is {bias!r}, but must be True or False")
+        if fused is not None and not isinstance(fused, bool):
+            raise InvalidInput(f"fused is {fused!r}, but must be True, False or None")
+        if num_sms is not None:
+            arguments.require_size("the experts' num_sms", num_sms)
         self.sharding = sharding
-        count = len(sharding.local_experts)
-        self.gate_up_proj = nn.Parameter(
-            torch.empty(count, 2 * width, hidden_size, device=device, dtype=dtype)
-        )
-        self.down_proj = nn.Parameter(
-            torch.empty(count, hidden_size, width, device=device, dtype=dtype)
-        )
+        self.activation, self.fused, self.num_sms = activation, fused, num_sms
+        up = "gate_up_proj" if gated else "up_proj"
+        self._names = (up, "down_proj", f"{up}_bias", "down_proj_bias")[: 4 if bias else 2]
+        count, units = len(sharding.local_experts), 2 * width if gated else width
+        shapes = (units, hidden_size), (hidden_size, width), (units,), (hidden_size,)
+        for name, shape in zip(self._names, shapes, strict=False):
+            values = torch.empty(count, *shape, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(values))
         self.reset_parameters()
+
+    down_proj: nn.Parameter
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw weights as nn.Linear does, the same ones however the experts are split.
 
-        The global generator gives one number, from which each expert's own is seeded.
+        The global generator gives one number, from which each expert's own is seeded. Biases
+        start at zero.
         """
-        if self.gate_up_proj.is_meta:
+        if self.down_proj.is_meta:
             return
+        up, down, *biases = (getattr(self, name) for name in self._names)
         seed = int(torch.randint(2**62, (), device="cpu"))
-        generator = torch.Generator(self.gate_up_proj.device)
+        generator = torch.Generator(down.device)
         for slot, expert in enumerate(self.sharding.local_experts):
             generator.manual_seed(seed + expert)
-            for weight in self.gate_up_proj, self.down_proj:
+            for weight in up, down:
                 bound = weight.shape[-1] ** -0.5
                 weight[slot].uniform_(-bound, bound, generator=generator)
+        for bias in biases:
+            bias.zero_()
 
-    def forward(self, got: Dispatched) -> Tensor:
-        """The rows [N, H] for combine, in the tokens' dtype and already weighted."""
-        rows, dtype = got.tokens, got.tokens.dtype
-        width = self.down_proj.shape[-1]
-        linear = segment_linear(rows, width, got.offsets, got.tokens_per_expert_cpu)
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}, bias={len(self._names) > 2}, fused={self.fused}"
+
+    def forward(self, got: Dispatched, redispatch: Redispatch | None = None) -> Tensor:
+        """The rows [N, H] for combine, in the tokens' dtype and already weighted.
+
+        Args:
+            redispatch: starts the dispatch again and returns a hook that gives `got.tokens`.
+                The rows are then not kept: each backward calls it once, on every rank.
+        """
+        rows = got.tokens
+        matrices = Matrices(*(getattr(self, name).to(rows.dtype) for name in self._names))
+        if self.fused:
+            raise InvalidInput("fused is True, but there are no fused kernels; leave it unset")
         with torch.autocast(rows.device.type, enabled=False):
-            gate, up = linear(rows, self.gate_up_proj.to(dtype)).chunk(2, dim=-1)
-            # Weighting here, not in combine, spares keeping the output rows for backward.
-            hidden = (F.silu(gate) * up * got.weights[:, None]).to(dtype)
-            return linear(hidden, self.down_proj.to(dtype))
+            return plain_experts(got, matrices, self.activation, redispatch)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -1,0 +1,98 @@
+"""The experts in plain PyTorch, for any device, dtype and size."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ep_layers.modules.activations import activate
+from ep_layers.modules.grouped import ALIGNMENT, Products, library_products
+from ep_layers.plan import Dispatched
+
+# Starts the dispatch again, and returns a hook that gives its rows.
+Redispatch = Callable[[], Callable[[], Tensor]]
+
+
+class Matrices(NamedTuple):
+    """The experts' parameters in the rows' dtype. P is 2I with a gate and I without."""
+
+    up: Tensor  # [E/R, P, H]
+    down: Tensor  # [E/R, H, I]
+    up_bias: Tensor | None = None  # [E/R, P]
+    down_bias: Tensor | None = None  # [E/R, H]
+
+
+def plain_experts(
+    got: Dispatched, matrices: Matrices, activation: str, redispatch: Redispatch | None
+) -> Tensor:
+    rows, dtype = got.tokens, got.tokens.dtype
+    width = matrices.down.shape[-1]
+    products = library_products(rows, width, got.offsets, got.tokens_per_expert_cpu)
+    again = None if redispatch is None else _SecondDispatch(redispatch)
+    pre = _Linear.apply(rows, matrices.up, products, None, again)
+    if matrices.up_bias is not None:
+        pre = pre + _scaled_bias(rows.new_ones(len(rows)), matrices.up_bias, products)
+    # Weighting here, not in combine, spares keeping the output rows for backward.
+    hidden = (activate(activation, pre) * got.weights[:, None]).to(dtype)
+    out = _Linear.apply(hidden, matrices.down, products, again, None)
+    if matrices.down_bias is not None:
+        out = out + _scaled_bias(got.weights.to(dtype), matrices.down_bias, products)
+    return out
+
+
+def _scaled_bias(scales: Tensor, bias: Tensor, products: Products) -> Tensor:
+    """Each row's expert's bias times the row's scale.
+
+    As a product, its gradient is summed in float32 and in a fixed order, unlike a gather's.
+    """
+    padding = (0, ALIGNMENT - 1)
+    columns, matrices = F.pad(scales[:, None], padding), F.pad(bias[..., None], padding)
+    return _Linear.apply(columns, matrices, products, None, None)
+
+
+class _SecondDispatch:
+    """Started by the first product to run in backward, and awaited by the last."""
+
+    def __init__(self, redispatch: Redispatch) -> None:
+        self._redispatch = redispatch
+        self._hooks: list[Callable[[], Tensor]] = []
+
+    def start(self) -> None:
+        self._hooks = [self._redispatch()]
+
+    def rows(self) -> Tensor:
+        return self._hooks.pop()()
+
+
+class _Linear(torch.autograd.Function):
+    """rows [N, in], weight [E/R, out, in] -> [N, out]."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        products: Products,
+        starts: _SecondDispatch | None,
+        awaits: _SecondDispatch | None,
+    ) -> Tensor:
+        keep_rows = awaits is None and ctx.needs_input_grad[1]
+        ctx.save_for_backward(rows if keep_rows else None, weight)
+        ctx.products, ctx.starts, ctx.awaits = products, starts, awaits
+        return products.rows(rows, weight.mT)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        if ctx.starts is not None:
+            ctx.starts.start()
+        grad = grad.contiguous()
+        grad_rows = ctx.products.rows(grad, weight) if ctx.needs_input_grad[0] else None
+        if ctx.awaits is not None:
+            rows = ctx.awaits.rows()
+        grad_weight = ctx.products.outer(grad, rows) if ctx.needs_input_grad[1] else None
+        return grad_rows, grad_weight, None, None, None
