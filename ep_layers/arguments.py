@@ -4,15 +4,17 @@ The checks of a call return their error rather than raise it: it travels in the 
 that every rank gets it.
 """
 
+import functools
 import operator
+import os
 from typing import Any
 
 import torch
 
 from ep_layers.errors import CapacityExceeded, EPError, InvalidInput
 from ep_layers.plan import Plan
-from ep_layers.transport.base import Transport
-from ep_layers.transport.header import DTYPES, MAX_ROWS
+from ep_layers.transport.base import Options, Transport
+from ep_layers.transport.header import DTYPES, MAX_ROWS, STAYS_FP8, Header
 
 MAX_ROW_BYTES = 2**30
 
@@ -75,11 +77,11 @@ def _tensors_fault(rank: int, transport: Transport, **tensors: Any) -> EPError |
 
 
 def dispatch_fault(
-    rank: int, transport: Transport, max_tokens: int | None, x: Any, ids: Any, weights: Any
+    rank: int, transport: Transport, options: Options, x: Any, ids: Any, weights: Any
 ) -> EPError | None:
     if fault := _tensors_fault(rank, transport, x=x, topk_idx=ids, topk_weights=weights):
         return fault
-    num_tokens = x.shape[0]
+    num_tokens, max_tokens = x.shape[0], options.max_tokens_per_rank
     if ids.dim() != 2 or ids.shape[0] != num_tokens or ids.dtype not in (torch.int32, torch.int64):
         return InvalidInput(
             f"rank {rank} passed {_show(ids)} as topk_idx; for x of shape {list(x.shape)} it must "
@@ -89,6 +91,11 @@ def dispatch_fault(
         return InvalidInput(
             f"rank {rank} passed {_show(weights)} as topk_weights; it must be floating point, of "
             f"topk_idx's shape {list(ids.shape)}"
+        )
+    if not options.dequantize and x.requires_grad and torch.is_grad_enabled():
+        return InvalidInput(
+            f"rank {rank} needs a gradient for x, which FP8 rows cannot carry; detach x, or leave "
+            "dequantize=True"
         )
     if max_tokens is not None and num_tokens > max_tokens:
         return CapacityExceeded(
@@ -101,6 +108,32 @@ def dispatch_fault(
             f"{MAX_ROWS}; dispatch fewer tokens at a time"
         )
     return None
+
+
+@functools.cache
+def _memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def size_fault(
+    rank: int, num_ranks: int, transport: Transport, options: Options, header: Header
+) -> EPError | None:
+    """Whether static shapes can fit in memory at all."""
+    row_bytes = header.hidden * DTYPES[header.dtype].itemsize
+    # Four slots of the low-latency window, or the collective transport's padded messages.
+    copies = 4 * num_ranks if options.mode == "low_latency" else min(header.top_k, num_ranks - 1)
+    buffers = copies * options.group_max_tokens * row_bytes
+    rows = header.max_recv_rows * (header.hidden if header.encoding & STAYS_FP8 else row_bytes)
+    memory = _memory_bytes(transport.device)
+    if rows + buffers <= memory and header.max_recv_rows <= MAX_ROWS:
+        return None
+    return CapacityExceeded(
+        f"rank {rank} would need {rows + buffers} bytes, for {header.max_recv_rows} rows and for "
+        f"{options.group_max_tokens} tokens a rank in flight, but {transport.device} has {memory} "
+        f"(and rows are limited to {MAX_ROWS}); lower max_tokens_per_rank or max_recv_rows"
+    )
 
 
 def plan_fault(rank: int, transport: Transport | None, plan: Any) -> EPError | None:

@@ -78,7 +78,7 @@ class _DispatchCall(_Call):
             dtype = weight_dtype(plan._dtype)
             values = torch.zeros(plan.num_rows, dtype=dtype, device=transport.device)
         header = self.backward_header(Operation.DISPATCH_BACKWARD, rows)
-        return transport.combine(self.link.options, header, plan, rows, None, values)
+        return transport.combine(self.link.options, header, plan, (rows, None, values))
 
     def finish_backward(self, arrived: Any, *saved: Tensor | None) -> Gradients:
         return arrived
@@ -162,13 +162,13 @@ class _Hook:
 
 
 def start_dispatch(
-    link: Link, header: Header, x: Any, topk_idx: Any, topk_weights: Any
+    link: Link, header: Header, x: Any, topk_idx: Any, topk_weights: Any, blocking: bool = False
 ) -> Callable[[], Dispatched]:
     inputs = None
     if not header.refusal:
         weights = topk_weights.detach().to(weight_dtype(x.dtype))
         inputs = (x.detach(), topk_idx, weights)
-    wait = link.connected().dispatch(link.options, header, inputs)
+    wait = link.connected().dispatch(link.options, header, inputs, blocking)
     if not header.flags:
         return _Hook(link, wait)
     call = _DispatchCall(link, header)
@@ -180,20 +180,22 @@ def start_dispatch(
         with torch.enable_grad():  # the start decides, as the other ranks were told
             tokens, weights = _Finish.apply(call, joint, [got.tokens, got.weights])
         counts = got.tokens_per_expert, got.tokens_per_expert_cpu
-        return Dispatched(tokens, weights, *counts, got.offsets, got.plan)
+        return Dispatched(tokens, weights, *counts, got.offsets, got.plan, got.scales)
 
     return _Hook(link, finish)
 
 
 def start_combine(
-    link: Link, header: Header, rows: Any, plan: Plan, weights: Any
+    link: Link, header: Header, rows: Any, plan: Plan, weights: Any, blocking: bool
 ) -> Callable[[], Tensor]:
     plain_rows = plain_weights = None
     if not header.refusal:
         plain_rows = rows.detach()
         if weights is not None:
             plain_weights = weights.detach().to(weight_dtype(rows.dtype))
-    wait = link.connected().combine(link.options, header, plan, plain_rows, plain_weights, None)
+    wait = link.connected().combine(
+        link.options, header, plan, (plain_rows, plain_weights, None), blocking
+    )
     if not header.flags & (ROWS_NEED_GRAD | WEIGHTS_NEED_GRAD):
         return _Hook(link, lambda: wait()[0])
     call = _CombineCall(link, header, plan)
@@ -207,6 +209,7 @@ def start_combine(
 
 
 def redispatch(x: Tensor, plan: Plan) -> Callable[[], Tensor]:
-    """Send x [T, H] along a saved plan, as combine's backward does, outside autograd."""
+    """Send x [T, H] along a saved plan, cast as its dispatch was, outside autograd."""
     header = Header(Operation.COMBINE_BACKWARD, hidden=x.shape[1], dtype=DTYPES.index(x.dtype))
+    header.encoding = plan._options.encoding
     return plan._transport.redispatch(plan._options, header, plan, x.detach())

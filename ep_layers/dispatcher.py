@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -12,9 +12,9 @@ from ep_layers import arguments, autograd
 from ep_layers.arguments import checked_count
 from ep_layers.errors import EPError, InvalidInput
 from ep_layers.plan import Dispatched, Plan
-from ep_layers.transport.base import Options, Transport
+from ep_layers.transport.base import QUANTIZATIONS, Options, Transport
 from ep_layers.transport.group import group_of
-from ep_layers.transport.header import DTYPES, NONE, WEIGHTED, Header, Operation
+from ep_layers.transport.header import DTYPES, WEIGHTED, Header, Operation
 from ep_layers.transport.link import Link
 
 if TYPE_CHECKING:
@@ -35,14 +35,16 @@ class Dispatcher:
     Args:
         num_experts: experts on all ranks together; a multiple of R.
         ep_group: a ProcessGroup or a 1-D DeviceMesh. None: every expert is local.
-        mode: "normal".
+        mode: "normal", or "low_latency" for a few tokens at a time. That has static shapes and
+            needs max_tokens_per_rank.
         transport: "auto", "peer" (our kernels) or "collective" (all-to-all).
         max_tokens_per_rank: the most tokens a call may bring. None: grow as needed.
         max_recv_rows: a fixed N, padding included, so that the host never waits. It needs
-            max_tokens_per_rank.
+            max_tokens_per_rank. In low-latency mode the default is the worst case.
         expert_alignment: each expert's rows start at a multiple of this.
-        quantization: None.
-        dequantize: True.
+        quantization: "fp8_block128" sends e4m3 values, with a float32 scale per 128 channels.
+            "fp8_block128_pow2" rounds the scales up to powers of two.
+        dequantize: False leaves the rows in e4m3, beside their scales.
         num_sms: the most SMs that any kernel of a transfer takes. None: chosen for the GPU.
         ranks_per_node: None.
         timeout: seconds to wait for another rank. None: the group's.
@@ -65,10 +67,10 @@ class Dispatcher:
         timeout: float | None = None,
     ) -> None:
         for name, value, allowed in (
-            ("mode", mode, ["normal"]),
+            ("mode", mode, ["normal", "low_latency"]),
             ("transport", transport, ["auto", "peer", "collective"]),
-            ("quantization", quantization, [None]),
-            ("dequantize", dequantize, [True]),
+            ("quantization", quantization, [None, *QUANTIZATIONS]),
+            ("dequantize", dequantize, [True, False]),
             ("ranks_per_node", ranks_per_node, [None]),
         ):
             if value not in allowed:
@@ -76,6 +78,10 @@ class Dispatcher:
                 raise InvalidInput(f"{name}={value!r} is not supported; use {choices}")
         if max_recv_rows is not None and max_tokens_per_rank is None:
             raise InvalidInput("max_recv_rows needs max_tokens_per_rank; set both or neither")
+        if mode == "low_latency" and max_tokens_per_rank is None:
+            raise InvalidInput("mode='low_latency' needs max_tokens_per_rank; set it")
+        if not dequantize and quantization is None:
+            raise InvalidInput("dequantize=False needs quantization; set both or neither")
         if timeout is not None and not (
             isinstance(timeout, int | float) and 0 < timeout < math.inf
         ):
@@ -88,10 +94,13 @@ class Dispatcher:
         group = group_of(self._process_group)
         options = Options(
             num_experts=checked_count("num_experts", num_experts, 1),
+            mode=mode,
             transport=transport,
             max_tokens_per_rank=optional("max_tokens_per_rank", max_tokens_per_rank, 0),
             max_recv_rows=optional("max_recv_rows", max_recv_rows, 0),
             expert_alignment=checked_count("expert_alignment", expert_alignment, 1),
+            quantization=quantization,
+            dequantize=bool(dequantize),
             num_sms=optional("num_sms", num_sms, 1),
             timeout=min(timeout or group.timeout, _MAX_TIMEOUT),
         )
@@ -106,62 +115,25 @@ class Dispatcher:
         self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor
     ) -> Dispatched:
         """Send x [T, H] along the routes topk_idx [T, K], where -1 is no route."""
-        return self.start_dispatch(x, topk_idx, topk_weights)()
+        return self._dispatch(x, topk_idx, topk_weights, blocking=True)()
 
     def combine(
         self, rows: torch.Tensor, plan: Plan, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Sum each token's rows [N, H], times weights [N] if given, into [T, H]."""
-        return self.start_combine(rows, plan, weights)()
+        return self._combine(rows, plan, weights, blocking=True)()
 
     def start_dispatch(
         self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor
     ) -> Callable[[], Dispatched]:
         """Start `dispatch`. The hook returns its result; until then, leave the inputs unchanged."""
-        link = self._link
-        transport, options = self._transport_for(x), link.options
-        header = Header(
-            Operation.DISPATCH,
-            dispatcher=options.number,
-            hidden=1,
-            flags=autograd.gradient_flags(x, topk_weights),
-            num_experts=options.num_experts,
-            max_recv_rows=NONE if options.max_recv_rows is None else options.max_recv_rows,
-        )
-        if arguments.is_rows(x):
-            header.num_tokens, header.hidden = x.shape
-            header.dtype = DTYPES.index(x.dtype)
-        if isinstance(topk_idx, torch.Tensor) and topk_idx.dim() == 2:
-            header.top_k = topk_idx.shape[1]
-        if options.max_recv_rows is not None:
-            header.static_top_k = header.top_k
-        limit = options.max_tokens_per_rank
-        if fault := arguments.dispatch_fault(
-            self.rank, transport, limit, x, topk_idx, topk_weights
-        ):
-            self._refuse(header, fault, raises_soon=options.max_recv_rows is None)
-        return autograd.start_dispatch(link, header, x, topk_idx, topk_weights)
+        return self._dispatch(x, topk_idx, topk_weights, blocking=False)
 
     def start_combine(
         self, rows: torch.Tensor, plan: Plan, weights: torch.Tensor | None = None
     ) -> Callable[[], torch.Tensor]:
         """Start `combine`. The hook returns its result; until then, leave the inputs unchanged."""
-        link = self._link
-        transport = link.live()
-        flags = autograd.gradient_flags(rows, weights) | WEIGHTED * (weights is not None)
-        header = Header(Operation.COMBINE, flags=flags)
-        if fault := arguments.plan_fault(self.rank, transport, plan):
-            if transport is not None and self.num_ranks > 1:
-                header.refuse(fault)
-                transport.refuse(link.options, header)
-            raise fault  # with no plan there is no shape for a result
-        assert transport is not None
-        usable = arguments.is_rows(rows)
-        header.hidden = rows.shape[1] if usable else plan._hidden
-        header.dtype = DTYPES.index(rows.dtype if usable else plan._dtype)
-        if fault := arguments.combine_fault(self.rank, transport, plan, rows, weights):
-            self._refuse(header, fault, raises_soon=False)
-        return autograd.start_combine(link, header, rows, plan, weights)
+        return self._combine(rows, plan, weights, blocking=False)
 
     def check(self) -> None:
         """Wait for the group's transfers, and raise the first error that one has reported."""
@@ -198,6 +170,18 @@ class Dispatcher:
     @property
     def num_ranks(self) -> int:
         return self._link.group.size
+
+    @property
+    def mode(self) -> str:
+        return self._link.options.mode
+
+    @property
+    def quantization(self) -> str | None:
+        return self._link.options.quantization
+
+    @property
+    def dequantize(self) -> bool:
+        return self._link.options.dequantize
 
     @property
     def expert_alignment(self) -> int:
@@ -244,8 +228,89 @@ class Dispatcher:
         return _rebuild, (self.num_experts, self._keywords())
 
     def _keywords(self) -> dict[str, Any]:
-        names = "transport max_tokens_per_rank max_recv_rows expert_alignment num_sms timeout"
-        return {name: getattr(self._link.options, name) for name in names.split()}
+        names = (
+            "mode",
+            "transport",
+            "max_tokens_per_rank",
+            "max_recv_rows",
+            "expert_alignment",
+            "quantization",
+            "dequantize",
+            "num_sms",
+            "timeout",
+        )
+        return {name: getattr(self._link.options, name) for name in names}
+
+    def _dispatch(
+        self, x: Any, topk_idx: Any, topk_weights: Any, blocking: bool, fault: EPError | None = None
+    ) -> Callable[[], Dispatched]:
+        link = self._link
+        transport, options = self._transport_for(x), link.options
+        header = Header(
+            Operation.DISPATCH,
+            dispatcher=options.number,
+            hidden=1,
+            flags=autograd.gradient_flags(x, topk_weights),
+            encoding=options.encoding,
+            num_experts=options.num_experts,
+        )
+        if arguments.is_rows(x):
+            header.num_tokens, header.hidden = x.shape
+            header.dtype = DTYPES.index(x.dtype)
+        if isinstance(topk_idx, torch.Tensor) and topk_idx.dim() == 2:
+            header.top_k = topk_idx.shape[1]
+        if options.static:
+            header.static_top_k, header.max_recv_rows = header.top_k, self._num_rows(header.top_k)
+            if too_large := arguments.size_fault(
+                self.rank, self.num_ranks, transport, options, header
+            ):
+                self._raise_now(transport, Header(Operation.DISPATCH), too_large)
+        fault = fault or arguments.dispatch_fault(
+            self.rank, transport, options, x, topk_idx, topk_weights
+        )
+        if fault:
+            self._refuse(header, fault, raises_soon=not options.static)
+        return autograd.start_dispatch(link, header, x, topk_idx, topk_weights, blocking)
+
+    def _start_refused(
+        self, problem: str, x: torch.Tensor, topk_weights: torch.Tensor
+    ) -> Callable[[], Dispatched]:
+        """A dispatch that fails with `problem` on every rank. The tensors give only shapes."""
+        fault = InvalidInput(f"on rank {self.rank}, {problem}")
+        return self._dispatch(x, topk_weights, topk_weights, blocking=False, fault=fault)
+
+    def _combine(
+        self, rows: Any, plan: Any, weights: Any, blocking: bool
+    ) -> Callable[[], torch.Tensor]:
+        link = self._link
+        transport = link.live()
+        flags = autograd.gradient_flags(rows, weights) | WEIGHTED * (weights is not None)
+        header = Header(Operation.COMBINE, flags=flags)
+        if fault := arguments.plan_fault(self.rank, transport, plan):
+            self._raise_now(transport, header, fault)
+        assert transport is not None
+        usable = arguments.is_rows(rows)
+        header.hidden = rows.shape[1] if usable else plan._hidden
+        header.dtype = DTYPES.index(rows.dtype if usable else plan._dtype)
+        if fault := arguments.combine_fault(self.rank, transport, plan, rows, weights):
+            self._refuse(header, fault, raises_soon=False)
+        return autograd.start_combine(link, header, rows, plan, weights, blocking)
+
+    def _num_rows(self, top_k: int) -> int:
+        options = self._link.options
+        if options.max_recv_rows is not None:
+            return options.max_recv_rows
+        # At worst every route comes here: a token may name one expert K times.
+        alignment = options.expert_alignment
+        worst = self.num_ranks * options.group_max_tokens * top_k
+        return (worst + self.num_local_experts * (alignment - 1)) // alignment * alignment
+
+    def _raise_now(self, transport: Transport | None, header: Header, fault: EPError) -> NoReturn:
+        """For a call that cannot have a result. The other ranks learn of it from the header."""
+        if transport is not None and self.num_ranks > 1:
+            header.refuse(fault, raised=True)
+            transport.refuse(self._link.options, header)
+        raise fault
 
     def _transport_for(self, x: object) -> Transport:
         transport = self._link.live()

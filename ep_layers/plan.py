@@ -36,6 +36,7 @@ class Dispatched:
         tokens_per_expert_cpu: the same on the host; None where the host did not wait.
         offsets: [E/R] int32, the end of each padded segment.
         plan: to be passed to `combine`.
+        scales: [N, ceil(H/128)] float32 where the rows stay FP8; otherwise None.
     """
 
     tokens: torch.Tensor
@@ -44,6 +45,7 @@ class Dispatched:
     tokens_per_expert_cpu: torch.Tensor | None
     offsets: torch.Tensor
     plan: Plan
+    scales: torch.Tensor | None = None
 
 
 def weight_dtype(row_dtype: torch.dtype) -> torch.dtype:

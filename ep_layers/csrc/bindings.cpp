@@ -50,12 +50,15 @@ void add_lists(Plan& plan, Address lists, int num_visits, int num_routes, int nu
   plan.num_rows = num_rows;
 }
 
-Operation make_operation(std::string_view header, const Plan& plan, uint64_t report_id) {
+Operation make_operation(std::string_view header, const Plan& plan, uint64_t report_id, int steps,
+                         Address saved_sequence) {
   if (header.size() != sizeof(Header)) throw std::invalid_argument("not a header");
   Operation op = {};
   std::memcpy(&op.header, header.data(), sizeof(Header));
   op.plan = plan;
   op.report_id = report_id;
+  op.steps = steps;
+  op.saved_sequence = at<uint64_t>(saved_sequence);
   return op;
 }
 
@@ -78,6 +81,12 @@ void bind_mapping(py::module_& m) {
 }
 
 void bind_arguments(py::module_& m) {
+  m.def("fp8_wire_bytes", [](int64_t hidden) {
+    Header header = {};
+    header.hidden = hidden;
+    header.encoding = kFp8;
+    return header.wire_bytes();
+  });
   m.def("home_words", home_words);
   m.def("list_words", list_words);
   py::class_<Settings>(m, "Settings").def(py::init<int, bool, double>());
@@ -90,13 +99,18 @@ void bind_arguments(py::module_& m) {
         return Routing{at<void>(ids), int64, at<float>(weights), at<int64_t>(counts),
                        at<int>(offsets)};
       }));
+  py::class_<Operation>(m, "Operation").def(py::init(&make_operation));
+  py::class_<Output>(m, "Output")
+      .def(py::init([](Address rows, Address weights, Address scales, bool zeroes_tail) {
+        return Output{at<char>(rows), at<float>(weights), at<float>(scales), zeroes_tail};
+      }));
   py::class_<Report>(m, "Report")
-      .def_property_readonly("proceeds", [](const Report& r) { return r.verdict == kProceed; })
       .def_property_readonly("must_grow", [](const Report& r) { return r.verdict == kGrowWindow; })
       .def_readonly("num_rows", &Report::num_rows)
       .def_readonly("num_visits", &Report::num_visits)
       .def_readonly("num_routes", &Report::num_routes)
       .def_readonly("max_window_bytes", &Report::max_window_bytes)
+      .def_readonly("max_tokens", &Report::max_tokens)
       .def_readonly("max_slots", &Report::max_slots)
       .def_readonly("max_routes", &Report::max_routes)
       .def("copy_counts", [](const Report& r, Address counts, int num_local_experts) {
@@ -107,28 +121,25 @@ void bind_arguments(py::module_& m) {
 // A launch can block on a full queue, so it lets go of the GIL.
 void bind_launcher(py::module_& m) {
   py::class_<Launcher>(m, "Launcher")
-      .def(py::init<int, Address, int, int, Address, int64_t, Address>())
+      .def(py::init<bool, int, Address, int, int, Address, int64_t, Address>())
       .def("set_window", &Launcher::set_window, WithoutGil())
       .def(
           "dispatch",
-          [](Launcher& self, const Settings& settings, Address after, std::string_view header,
-             uint64_t report_id, const Plan& plan, const Routing* routing, int steps, Address x,
-             Address rows, Address row_weights, bool zeroes_tail) {
-            self.dispatch(settings, after,
-                          {make_operation(header, plan, report_id), routing ? *routing : Routing{},
-                           routing != nullptr, steps, at<char>(x), at<char>(rows),
-                           at<float>(row_weights), zeroes_tail});
+          [](Launcher& self, const Settings& settings, Address stream, const Operation& op,
+             const Routing* routing, Address x, const Output& output, bool may_overflow) {
+            self.dispatch(settings, stream,
+                          {op, routing ? *routing : Routing{}, routing != nullptr, at<char>(x),
+                           output, may_overflow});
           },
           WithoutGil())
       .def(
           "combine",
-          [](Launcher& self, const Settings& settings, Address after, std::string_view header,
-             uint64_t report_id, const Plan& plan, Address rows, Address weights, Address y,
-             bool has_values, Address values, Address route_values) {
-            self.combine(
-                settings, after,
-                {make_operation(header, plan, report_id), at<char>(rows), at<float>(weights),
-                 at<char>(y), has_values, at<float>(values), at<float>(route_values)});
+          [](Launcher& self, const Settings& settings, Address stream, const Operation& op,
+             Address rows, Address weights, Address y, bool has_values, Address values,
+             Address route_values) {
+            self.combine(settings, stream,
+                         {op, at<char>(rows), at<float>(weights), at<char>(y), has_values,
+                          at<float>(values), at<float>(route_values)});
           },
           WithoutGil())
       .def(
@@ -141,6 +152,7 @@ void bind_launcher(py::module_& m) {
           },
           WithoutGil())
       .def("leave", &Launcher::leave, WithoutGil())
+      .def("join", &Launcher::join, WithoutGil())
       .def("is_idle", &Launcher::is_idle)
       .def("wait_for_report", &Launcher::wait_for_report, WithoutGil())
       .def("report", &Launcher::report, py::return_value_policy::reference)
@@ -157,11 +169,12 @@ void bind_launcher(py::module_& m) {
 PYBIND11_MODULE(_C, m) {
   m.attr("MAX_RANKS") = ep::kMaxRanks;
   m.attr("MAX_EXPERTS") = ep::kMaxExperts;
-  m.attr("MAX_ROWS") = ep::kMaxRows;
-  m.attr("HEADER_BYTES") = sizeof(ep::Header);
+  m.attr("MAX_PUSHED_EXPERTS") = ep::kMaxPushedExperts;
+  m.attr("NUM_SLOTS") = ep::kNumSlots;
   m.attr("CONTROL_BYTES") = sizeof(ep::Control);
   m.attr("MAILBOX_BYTES") = sizeof(ep::Mailbox);
   m.attr("LIST_BYTES_PER_ROUTE") = sizeof(ep::SentRoute) + sizeof(int);
+  m.attr("PUSHED_BYTES_PER_ROUTE") = sizeof(ep::PushedRoute);
   m.attr("SEND") = static_cast<int>(ep::kSend);
   m.attr("RECEIVE") = static_cast<int>(ep::kReceive);
   m.def("load_kernels", ep::load_kernels);

@@ -11,6 +11,7 @@
 //                    that ends r's send phase stores it, after every sending warp has waited for
 //                    its bulk stores and fenced.
 #include "common/operation.cuh"
+#include "common/results.cuh"
 #include "common/sum_rows.cuh"
 #include "kernels.cuh"
 
@@ -55,7 +56,8 @@ __device__ void send(const CombineArgs& args, uint64_t sequence, Buffer& buffer)
         const Visit visit = op.plan.visits[first + lane_idx()];
         if (const int home = visit.source; home != channel.rank) {
           sum = {window.base + home * window.bytes + visit.slot * row_bytes,
-                 op.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes)};
+                 op.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes), 0,
+                 static_cast<int>(row_bytes)};
         }
       }
       summer.run(sum, count);
@@ -74,13 +76,7 @@ __device__ bool receive(const CombineArgs& args, uint64_t sequence, Buffer& buff
   if (!block_wait_for_all(channel, &Control::data_flags, sequence)) return false;
   buffer.acquire();
 
-  if (args.has_values) {
-    const float* values = values_of(op, channel.rank);
-    for (int64_t id = blockIdx.x * kNumThreads + threadIdx.x; id < plan.num_tokens * plan.top_k;
-         id += gridDim.x * kNumThreads) {
-      args.route_values[id] = plan.terms[id] == kNoRoute ? 0.f : __ldcg(&values[id]);
-    }
-  }
+  if (args.has_values) collect_values(args, values_of(op, channel.rank));
   if (row_bytes == 0 || plan.num_tokens == 0) return true;
 
   const int batch = items_per_ticket(plan.num_tokens, row_bytes * plan.top_k >= 65536 ? 1 : 4);
@@ -88,7 +84,8 @@ __device__ bool receive(const CombineArgs& args, uint64_t sequence, Buffer& buff
   Tickets tickets(&channel.own()->progress.receive, ceil_div(plan.num_tokens, batch));
   for (int ticket; tickets.next(ticket);) {
     const int64_t token = ticket * batch + lane_idx();
-    summer.run({args.y + token * row_bytes, plan.terms + token * plan.top_k, plan.top_k},
+    summer.run({args.y + token * row_bytes, plan.terms + token * plan.top_k, plan.top_k, 0,
+                static_cast<int>(row_bytes)},
                min(batch, plan.num_tokens - ticket * batch));
   }
   buffer.drain();
@@ -103,11 +100,7 @@ __global__ __launch_bounds__(kNumThreads,
   Buffer buffer(op.channel.buffer_bytes);
   const bool ok = open_on_plan(op, sequence);
   if (ok) send<T>(args, sequence, buffer);
-  if (!(ok && receive<T>(args, sequence, buffer))) {
-    const int64_t num_tokens = op.plan.num_tokens;
-    fill_by_grid(args.y, num_tokens * op.header.row_bytes(), kNanBits);
-    fill_by_grid(args.route_values, 4 * num_tokens * op.plan.top_k, kNanBits);
-  }
+  if (!(ok && receive<T>(args, sequence, buffer))) fill_with_nan(args);
   close_operation(op.channel, sequence);
 }
 

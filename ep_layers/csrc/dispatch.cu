@@ -6,7 +6,7 @@
 //
 //   count, scan  new plan: sort the routes
 //   open         exchange headers; new plan: lay out every rank's rows
-//   send         stage x; new plan: write the lists
+//   send         stage x, casting it for FP8; new plan: write the lists
 //   lists        new plan: copy the lists meant for this rank
 //   receive      pull rows; zero the padding
 //
@@ -16,6 +16,8 @@
 //                    it, after every sending warp has waited for its bulk stores and fenced.
 #include "common/copy_rows.cuh"
 #include "common/operation.cuh"
+#include "common/pieces.cuh"
+#include "common/results.cuh"
 #include "kernels.cuh"
 #include "plan/receive.cuh"
 #include "plan/sort.cuh"
@@ -29,8 +31,9 @@ __device__ bool open_with_new_plan(const DispatchArgs& args, uint64_t sequence) 
   sorter.count();
   if (elect_leader(op.channel)) {
     sorter.find_list_starts();
-    Verdict verdict =
-        exchange_headers(op, sequence, [&](Header& header) { sorter.report_bad_id(header); });
+    Verdict verdict = exchange_headers(op.channel, sequence, [&] {
+      return header_word(op, [&](Header& header) { sorter.report_bad_id(header); });
+    });
     if (verdict == kProceed && !lay_out_rows(op, args.routing, sequence)) verdict = kFailed;
     if (verdict == kProceed) {
       find_sources(op, sequence);
@@ -42,93 +45,130 @@ __device__ bool open_with_new_plan(const DispatchArgs& args, uint64_t sequence) 
   return may_proceed(op.channel);
 }
 
+// FP8 rows go through registers, a piece at a time. Like RowCopier, this cuts pieces into tickets.
+template <typename Piece>
+struct PieceTickets {
+  Piece piece;
+  int num_pieces, batch;
+
+  __device__ PieceTickets(const Piece& empty, int num_rows)
+      : piece(empty),
+        num_pieces(num_rows * piece.pieces_per_row()),
+        batch(items_per_ticket(num_pieces, 2)) {}
+
+  __device__ int num_tickets() const { return ceil_div(num_pieces, batch); }
+
+  template <typename Move>
+  __device__ void run(int ticket, Move move) {
+#pragma unroll 1
+    for (int i = ticket * batch; i < min((ticket + 1) * batch, num_pieces); ++i) {
+      move(piece, i / piece.pieces_per_row(), i % piece.pieces_per_row());
+    }
+  }
+};
+
+// T is the rows' type if they are cast to FP8, and void if they are not.
+template <typename T>
 __device__ void send(const DispatchArgs& args, uint64_t sequence, Buffer& buffer) {
   const Operation& op = args.op;
   const Channel& channel = op.channel;
   const int64_t row_bytes = op.header.row_bytes();
+  char* window = channel.window(channel.rank);
   const RouteSorter sorter(op, args.routing, sequence);
   const int num_chunks = args.makes_plan ? sorter.num_chunks() : 0;
-  const bool has_readers = channel.num_ranks > 1 && op.plan.top_k > 0;
-  RowCopier stager(buffer, channel.window(channel.rank), has_readers ? op.plan.num_tokens : 0,
-                   row_bytes);
-  buffer.acquire();  // the bulk stores below come after the peers' last reads
-  Tickets tickets(&channel.own()->progress.send, num_chunks + stager.num_tickets());
-  for (int ticket; tickets.next(ticket);) {
-    if (ticket < num_chunks) {
-      sorter.place_chunk(ticket);
-    } else {
-      stager.run(ticket - num_chunks,
-                 [&](int token) { return Copy{args.x + token * row_bytes, nullptr, 1, token}; });
+  const auto stage = [&](auto stager, auto move) {
+    Tickets tickets(&channel.own()->progress.send, num_chunks + stager.num_tickets());
+    for (int ticket; tickets.next(ticket);) {
+      if (ticket < num_chunks) {
+        sorter.place_chunk(ticket);
+      } else {
+        stager.run(ticket - num_chunks, move);
+      }
     }
+    buffer.drain();
+    if (tickets.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
+  };
+  if constexpr (std::is_void_v<T>) {
+    // This rank reads its own tokens from x.
+    const bool has_readers = channel.num_ranks > 1 && op.plan.top_k > 0;
+    buffer.acquire();  // the bulk stores come after the peers' last reads
+    stage(RowCopier(buffer, window, has_readers ? op.plan.num_tokens : 0, row_bytes),
+          [&](int token) { return Copy{args.x + token * row_bytes, nullptr, 1, token}; });
+  } else {
+    with_piece<T, 112, true>(op.header, [&](auto empty) {
+      stage(PieceTickets(empty, op.plan.num_tokens), [&](auto& piece, int token, int index) {
+        piece.load_input(args.x + token * row_bytes, index);
+        piece.store_wire(window + token * op.header.wire_bytes());
+      });
+    });
   }
-  buffer.drain();
-  if (tickets.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
 }
 
-__device__ void zero_padding(const DispatchArgs& args) {
-  const Plan& plan = args.op.plan;
-  const int64_t row_bytes = args.op.header.row_bytes();
-  if (plan.alignment > 1) {
-    for (int local = blockIdx.x; local < plan.num_local_experts; local += gridDim.x) {
-      const Segment segment = plan.segments[local];
-      const int64_t gap = segment.padded_end - segment.end;
-      fill(args.rows + segment.end * row_bytes, gap * row_bytes, 0, threadIdx.x, kNumThreads);
-      if (args.makes_plan)
-        fill(args.row_weights + segment.end, 4 * gap, 0, threadIdx.x, kNumThreads);
-    }
-  }
-  const int64_t end = plan.segments[plan.num_local_experts - 1].padded_end;
-  const int64_t tail = plan.num_rows - end;
-  if (args.zeroes_tail) fill_by_grid(args.rows + end * row_bytes, tail * row_bytes, 0);
-  if (args.makes_plan) fill_by_grid(args.row_weights + end, 4 * tail, 0);
-}
-
+template <typename T>
 __device__ bool receive(const DispatchArgs& args, uint64_t sequence, Buffer& buffer) {
   const Operation& op = args.op;
   const Channel& channel = op.channel;
-  const int64_t row_bytes = op.header.row_bytes();
-  zero_padding(args);
+  const int64_t wire_bytes = op.header.wire_bytes();
+  zero_padding(op, args.output, [&](int local) { return op.plan.segments[local]; });
   if (!block_wait_for_all(channel, &Control::data_flags, sequence)) return false;
-  if (args.makes_plan) copy_lists(op, args.row_weights);
-  buffer.acquire();
+  if (args.makes_plan) copy_lists(op, args.output.weights);
 
   const WindowTable window = channel.own()->window;
-  RowCopier puller(buffer, args.rows, op.plan.state->num_visits, row_bytes);
-  Tickets tickets(&channel.own()->progress.receive, puller.num_tickets());
-  for (int ticket; tickets.next(ticket);) {
-    puller.run(ticket, [&](int index) {
-      const Visit visit = op.plan.visits[index];
-      const int source = visit.source;
-      const char* tokens = source == channel.rank ? args.x : window.base + source * window.bytes;
-      return Copy{tokens + visit.token * row_bytes, op.plan.route_rows + visit.first_route,
-                  static_cast<int>(visit.num_routes), 0};
+  const int num_visits = op.plan.state->num_visits;
+  const auto describe = [&](int index) {
+    const Visit visit = op.plan.visits[index];
+    const int source = visit.source;
+    const bool in_x = std::is_void_v<T> && source == channel.rank;
+    const char* tokens = in_x ? args.x : window.base + source * window.bytes;
+    return Copy{tokens + visit.token * wire_bytes, op.plan.route_rows + visit.first_route,
+                static_cast<int>(visit.num_routes), 0};
+  };
+  const auto pull = [&](auto puller, auto move) {
+    Tickets tickets(&channel.own()->progress.receive, puller.num_tickets());
+    for (int ticket; tickets.next(ticket);) puller.run(ticket, move);
+  };
+  if constexpr (std::is_void_v<T>) {
+    buffer.acquire();
+    pull(RowCopier(buffer, args.output.rows, num_visits, wire_bytes), describe);
+    buffer.drain();
+  } else {
+    with_piece<T, 112, false>(op.header, [&](auto empty) {
+      pull(PieceTickets(empty, num_visits), [&](auto& piece, int visit, int index) {
+        const Copy copy = describe(visit);
+        piece.load_wire(copy.source, index);
+#pragma unroll 1
+        for (int j = 0; j < copy.num_targets; ++j) {
+          piece.store_output(args.output, copy.target_rows[j]);
+        }
+      });
     });
   }
-  buffer.drain();
   return true;
 }
 
+template <typename T>
 __global__ __launch_bounds__(kNumThreads,
                              1) void dispatch(const __grid_constant__ DispatchArgs args) {
   const Operation& op = args.op;
-  const uint64_t sequence = op.channel.own()->sequence + (args.steps & kSend ? 1 : 0);
+  const uint64_t sequence = op.channel.own()->sequence + (op.steps & kSend ? 1 : 0);
   Buffer buffer(op.channel.buffer_bytes);
   bool ok = true;
-  if (args.steps & kSend) {
+  if (op.steps & kSend) {
     ok = args.makes_plan ? open_with_new_plan(args, sequence) : open_on_plan(op, sequence);
-    if (ok) send(args, sequence, buffer);
+    if (ok) send<T>(args, sequence, buffer);
   }
-  if ((args.steps & kReceive) && !(ok && receive(args, sequence, buffer))) {
-    // A failed plan has only padding, which is zero. Rows that should have come are NaN.
-    const uint32_t bits = op.plan.state->failed ? 0 : kNanBits;
-    fill_by_grid(args.rows, op.plan.num_rows * op.header.row_bytes(), bits);
-    fill_by_grid(args.row_weights, 4 * int64_t{op.plan.num_rows}, bits);
+  if ((op.steps & kReceive) && !(ok && receive<T>(args, sequence, buffer))) {
+    fill_failed(op, args.output, op.plan.state->failed);
   }
   close_operation(op.channel, sequence);
 }
 
 }  // namespace
 
-const void* dispatch_kernel() { return reinterpret_cast<const void*>(dispatch); }
+const void* dispatch_kernel(DType dtype, bool casts) {
+  return kernel_for_pieces(dtype, casts, [](auto* type) {
+    return reinterpret_cast<const void*>(dispatch<std::remove_pointer_t<decltype(type)>>);
+  });
+}
 
 }  // namespace ep

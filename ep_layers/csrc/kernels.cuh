@@ -12,20 +12,20 @@ struct Routing {
   const float* weights;        // [T·K]
   int64_t* tokens_per_expert;  // [E/R]
   int* offsets;                // [E/R]
-};
 
-// Where the host has to learn N before it can allocate the rows, a dispatch is two launches.
-enum Steps { kSend = 1, kReceive = 2 };
+  __device__ int64_t id(int route) const {
+    return ids_are_int64 ? static_cast<const int64_t*>(ids)[route]
+                         : static_cast<const int*>(ids)[route];
+  }
+};
 
 struct DispatchArgs {
   Operation op;
   Routing routing;
   bool makes_plan;
-  int steps;
-  const char* x;       // [T, H]
-  char* rows;          // [N, H]
-  float* row_weights;  // [N], for a new plan
-  bool zeroes_tail;    // also the rows after the last segment
+  const char* x;  // [T, H]
+  Output output;
+  bool may_overflow;  // low-latency mode: N is less than the worst case
 };
 
 struct CombineArgs {
@@ -47,8 +47,10 @@ struct WeighArgs {
   float* dots;           // [N], with `rows`
 };
 
-const void* dispatch_kernel();
+const void* dispatch_kernel(DType dtype, bool casts);
 const void* combine_kernel(DType dtype);
+const void* push_dispatch_kernel(DType dtype, bool casts);
+const void* push_combine_kernel(DType dtype);
 const void* weigh_kernel(DType dtype);
 const void* leave_kernel();  // takes a Channel
 

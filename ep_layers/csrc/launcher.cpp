@@ -21,14 +21,24 @@ void launch_kernel(const void* kernel, int blocks, int threads, size_t shared_by
 
 uint64_t load_acquire(const uint64_t& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 
+// The capture that a stream is part of, if any.
+std::optional<unsigned long long> capture_of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status;
+  unsigned long long id;
+  check(cudaStreamGetCaptureInfo(stream, &status, &id), "asking about a capture");
+  return status == cudaStreamCaptureStatusActive ? std::optional(id) : std::nullopt;
+}
+
 }  // namespace
 
 int load_kernels(int device) {
   DeviceGuard guard(device);
-  std::vector<const void*> movers = {dispatch_kernel()}, others = {leave_kernel()};
+  std::vector<const void*> movers = {dispatch_kernel(kBFloat16, false)};
+  std::vector<const void*> others = {push_dispatch_kernel(kBFloat16, false), leave_kernel()};
   for (DType dtype : {kBFloat16, kFloat16, kFloat32}) {
-    movers.push_back(combine_kernel(dtype));
-    others.push_back(weigh_kernel(dtype));
+    movers.insert(movers.end(), {combine_kernel(dtype), push_combine_kernel(dtype)});
+    others.insert(others.end(), {dispatch_kernel(dtype, true), push_dispatch_kernel(dtype, true),
+                                 weigh_kernel(dtype)});
   }
   cudaFuncAttributes attributes;
   for (const void* kernel : others) check(cudaFuncGetAttributes(&attributes, kernel), "loading");
@@ -58,11 +68,13 @@ uintptr_t create_urgent_stream(int device) {
 
 uint64_t launch_count() { return num_launches; }
 
-Launcher::Launcher(int device, uintptr_t stream, int rank, int num_ranks, uintptr_t controls,
-                   int64_t control_stride, uintptr_t mailbox)
-    : device_(device),
+Launcher::Launcher(bool low_latency, int device, uintptr_t stream, int rank, int num_ranks,
+                   uintptr_t controls, int64_t control_stride, uintptr_t mailbox)
+    : low_latency_(low_latency),
+      device_(device),
       buffer_bytes_(load_kernels(device)),
       stream_(reinterpret_cast<cudaStream_t>(stream)),
+      last_stream_(stream_),
       channel_{reinterpret_cast<char*>(controls),
                control_stride,
                reinterpret_cast<Mailbox*>(mailbox),
@@ -85,41 +97,67 @@ Launcher::~Launcher() {
 
 void Launcher::set_window(uintptr_t address, int64_t bytes) {
   DeviceGuard guard(device_);
+  join();
   const WindowTable table = {reinterpret_cast<char*>(address), bytes};
   check(cudaMemcpyAsync(&channel_.own()->window, &table, sizeof(table), cudaMemcpyDefault, stream_),
         "setting the window");
   check(cudaStreamSynchronize(stream_), "setting the window");
 }
 
-void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t after, Operation& op,
+void Launcher::wait(cudaStream_t stream, cudaStream_t other) {
+  check(cudaEventRecord(ready_, other), "recording an event");
+  check(cudaStreamWaitEvent(stream, ready_), "waiting for an event");
+}
+
+// Two operations must never run at once, though low-latency ones may be on different streams.
+void Launcher::move_to(cudaStream_t stream) {
+  if (stream != last_stream_ && capture_of(stream) == capture_of(last_stream_)) {
+    wait(stream, last_stream_);
+  }
+  last_stream_ = stream;
+}
+
+void Launcher::join() {
+  DeviceGuard guard(device_);
+  if (last_stream_ != stream_ && !capture_of(last_stream_)) wait(stream_, last_stream_);
+}
+
+void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t caller, Operation& op,
                       void* args) {
   DeviceGuard guard(device_);
   op.channel = channel_;
   op.channel.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
   op.channel.buffer_bytes = settings.use_tma && op.header.row_bytes() % 16 == 0 ? buffer_bytes_ : 0;
-  check(cudaEventRecord(ready_, reinterpret_cast<cudaStream_t>(after)), "recording an event");
-  check(cudaStreamWaitEvent(stream_, ready_), "waiting for an event");
-  // Two operations must never run at once. A graph replays on the caller's stream, so its first
-  // operation waits for the last eager one, whose hook may not have been called.
-  cudaStreamCaptureStatus status;
-  unsigned long long capture;
-  check(cudaStreamGetCaptureInfo(stream_, &status, &capture), "asking about a capture");
-  const bool captured = status == cudaStreamCaptureStatusActive;
-  if (captured && capture != last_capture_) {
-    check(cudaStreamWaitEvent(stream_, last_eager_, cudaEventWaitExternal), "waiting for an event");
-    last_capture_ = capture;
+  const auto launch_on = [&](cudaStream_t stream) {
+    launch_kernel(kernel, settings.num_sms, kNumThreads, op.channel.buffer_bytes * kNumWarps,
+                  stream, args);
+  };
+  if (low_latency_) {
+    move_to(reinterpret_cast<cudaStream_t>(caller));
+    return launch_on(last_stream_);
   }
-  launch_kernel(kernel, settings.num_sms, kNumThreads, op.channel.buffer_bytes * kNumWarps, stream_,
-                args);
-  if (!captured) check(cudaEventRecord(last_eager_, stream_), "recording an event");
+  wait(stream_, reinterpret_cast<cudaStream_t>(caller));
+  // A graph replays on the caller's stream, so its first operation waits for the last eager one,
+  // whose hook may not have been called.
+  const auto capture = capture_of(stream_);
+  if (capture && capture != last_capture_) {
+    check(cudaStreamWaitEvent(stream_, last_eager_, cudaEventWaitExternal), "waiting for an event");
+  }
+  last_capture_ = capture;
+  launch_on(stream_);
+  if (!capture) check(cudaEventRecord(last_eager_, stream_), "recording an event");
 }
 
-void Launcher::dispatch(const Settings& settings, uintptr_t after, DispatchArgs args) {
-  launch(dispatch_kernel(), settings, after, args.op, &args);
+void Launcher::dispatch(Settings settings, uintptr_t caller, DispatchArgs args) {
+  const bool casts = args.op.header.encoding & kFp8;
+  settings.use_tma &= !low_latency_ && !casts;
+  const auto kernel = low_latency_ ? push_dispatch_kernel : dispatch_kernel;
+  launch(kernel(static_cast<DType>(args.op.header.dtype), casts), settings, caller, args.op, &args);
 }
 
-void Launcher::combine(const Settings& settings, uintptr_t after, CombineArgs args) {
-  launch(combine_kernel(static_cast<DType>(args.op.header.dtype)), settings, after, args.op, &args);
+void Launcher::combine(Settings settings, uintptr_t caller, CombineArgs args) {
+  const auto kernel = low_latency_ ? push_combine_kernel : combine_kernel;
+  launch(kernel(static_cast<DType>(args.op.header.dtype)), settings, caller, args.op, &args);
 }
 
 void Launcher::weigh(uintptr_t stream, DType dtype, WeighArgs args) {
@@ -132,6 +170,7 @@ void Launcher::weigh(uintptr_t stream, DType dtype, WeighArgs args) {
 void Launcher::leave(bool abort) {
   DeviceGuard guard(device_);
   if (abort) __atomic_store_n(&channel_.mailbox->abort, 1, __ATOMIC_RELEASE);
+  join();
   launch_kernel(leave_kernel(), 1, 32, 0, stream_, &channel_);
 }
 

@@ -1,4 +1,4 @@
-// Launches one group's kernels on its stream, and reads what they leave in the mailbox.
+// Launches one group's kernels of one mode, and reads what they leave in the mailbox.
 #pragma once
 
 #include <cstdint>
@@ -27,19 +27,21 @@ uint64_t launch_count();
 class Launcher {
  public:
   // `mailbox` is zeroed pinned memory. `controls` has one block per rank, and this one is zeroed.
-  Launcher(int device, uintptr_t stream, int rank, int num_ranks, uintptr_t controls,
-           int64_t control_stride, uintptr_t mailbox);
+  Launcher(bool low_latency, int device, uintptr_t stream, int rank, int num_ranks,
+           uintptr_t controls, int64_t control_stride, uintptr_t mailbox);
   ~Launcher();
   Launcher(const Launcher&) = delete;
 
   void set_window(uintptr_t address, int64_t bytes);
 
-  // These run after the work queued on stream `after`. They fill in the arguments' channel.
-  void dispatch(const Settings& settings, uintptr_t after, DispatchArgs args);
-  void combine(const Settings& settings, uintptr_t after, CombineArgs args);
+  // These run after the work queued on the `caller` stream: in normal mode on the group's stream,
+  // and in low-latency mode on the caller's own. They fill in the arguments' channel.
+  void dispatch(Settings settings, uintptr_t caller, DispatchArgs args);
+  void combine(Settings settings, uintptr_t caller, CombineArgs args);
   void weigh(uintptr_t stream, DType dtype, WeighArgs args);
   void leave(bool abort);
 
+  void join();  // puts the group's stream behind every kernel launched so far
   bool is_idle() const;
   bool wait_for_report(uint64_t id, double seconds) const;
   const Report& report() const { return channel_.mailbox->report; }
@@ -47,13 +49,17 @@ class Launcher {
   std::vector<int> missing_ranks() const;
 
  private:
-  void launch(const void* kernel, const Settings& settings, uintptr_t after, Operation& op,
+  void launch(const void* kernel, const Settings& settings, uintptr_t caller, Operation& op,
               void* args);
 
+  void move_to(cudaStream_t stream);
+  void wait(cudaStream_t stream, cudaStream_t other);
+
+  bool low_latency_;
   int device_, buffer_bytes_;
-  cudaStream_t stream_;
+  cudaStream_t stream_, last_stream_;
   cudaEvent_t ready_, last_eager_;
-  unsigned long long last_capture_ = 0;
+  std::optional<unsigned long long> last_capture_;
   Channel channel_;
 };
 

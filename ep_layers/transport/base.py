@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from ep_layers.plan import Dispatched
-from ep_layers.transport.header import Header
+from ep_layers.transport.header import FP8, POWER_OF_TWO, STAYS_FP8, Header
+
+QUANTIZATIONS = {"fp8_block128": FP8, "fp8_block128_pow2": FP8 | POWER_OF_TWO}
 
 Combined = tuple[torch.Tensor | None, torch.Tensor | None]
 
@@ -19,16 +21,30 @@ class Options:
     """A Dispatcher's checked options."""
 
     num_experts: int
+    mode: str
     transport: str
     max_tokens_per_rank: int | None
     max_recv_rows: int | None
     expert_alignment: int
+    quantization: str | None
+    dequantize: bool
     num_sms: int | None
     timeout: float
     # Settled when the ranks first meet.
     number: int = 0  # the same for this Dispatcher on every rank
     group_max_tokens: int = 0  # the largest max_tokens_per_rank of any rank
     use_tma: bool = True
+
+    @property
+    def static(self) -> bool:
+        """Whether N is known beforehand, so that the host never waits."""
+        return self.max_recv_rows is not None or self.mode == "low_latency"
+
+    @property
+    def encoding(self) -> int:
+        if self.quantization is None:
+            return 0
+        return QUANTIZATIONS[self.quantization] | (0 if self.dequantize else STAYS_FP8)
 
 
 class Transport(abc.ABC):
@@ -37,10 +53,12 @@ class Transport(abc.ABC):
     Each operation starts a transfer and returns a function that waits for it, to be called at
     most once. Shapes come from the header: where it carries a refusal the tensors are None, and
     the operation fails on every rank. A failed operation returns NaN, or zero counts, and keeps
-    its error for `check`; only a dispatch that waits for the host raises it.
+    its error for `check`; only a dispatch that waits for the host raises it. `blocking` promises
+    that the caller waits at once.
     """
 
-    name: str
+    name: str  # as users know it
+    kind: str  # a group holds one transport of each kind
 
     def __init__(self, number: int, device: torch.device) -> None:
         self.number = number  # the same on every rank that holds this connection
@@ -61,6 +79,7 @@ class Transport(abc.ABC):
         options: Options,
         header: Header,
         inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None,
+        blocking: bool,
     ) -> Callable[[], Dispatched]:
         """Plan and send. `inputs` is x [T, H], ids [T, K] and weights [T, K]."""
 
@@ -76,13 +95,13 @@ class Transport(abc.ABC):
         options: Options,
         header: Header,
         plan: Any,
-        rows: torch.Tensor | None,
-        weights: torch.Tensor | None,
-        values: torch.Tensor | None,
+        inputs: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None],
+        blocking: bool = False,
     ) -> Callable[[], Combined]:
         """Sum rows [N, H] times weights [N] into [T, H], and send values [N] home to [T, K].
 
-        The sum is None where the header's hidden size is 0, and the values are None if not given.
+        `inputs` is those three. The sum is None where the header's hidden size is 0, and the
+        values are None if not given.
         """
 
     @abc.abstractmethod

@@ -3,7 +3,7 @@
 import collections
 import time
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
@@ -13,8 +13,6 @@ from ep_layers.transport import topology
 from ep_layers.transport.group import Meeting
 from ep_layers.transport.header import diagnose, unpack_headers
 from ep_layers.transport.window import CannotMap, map_blocks
-
-T = TypeVar("T")
 
 _GROWTH = 1.25  # so that a slowly rising T does not grow the window in every step
 _POLL_SECONDS = 0.05  # how often a waiting host lets Python handle signals
@@ -28,7 +26,12 @@ _retired: list["Channel"] = []
 
 class Channel:
     def __init__(
-        self, meeting: Meeting, device: torch.device, one_host: bool, timeout: float
+        self,
+        meeting: Meeting,
+        device: torch.device,
+        one_host: bool,
+        timeout: float,
+        low_latency: bool,
     ) -> None:
         _free_retired()
         native, group = kernels.extension(), meeting.group
@@ -44,6 +47,7 @@ class Channel:
             else torch.cuda.ExternalStream(native.create_urgent_stream(device.index), device)
         )
         self.launcher = native.Launcher(
+            low_latency,
             device.index,
             self.stream.cuda_stream,
             group.rank,
@@ -106,9 +110,13 @@ class Channel:
 
     def raise_fault(self) -> None:
         if headers := self.launcher.take_fault():
-            raise diagnose(unpack_headers(headers)) or EPError("a transfer failed")
+            raise diagnose(unpack_headers(headers)) or EPError(
+                "a CUDA graph was replayed between a low-latency call's start and its hook, and "
+                "may have overwritten its rows; call the hook first"
+            )
 
     def wait_until_idle(self, seconds: float) -> bool:
+        self.launcher.join()
         start = time.monotonic()
         while not self.launcher.is_idle():
             waited = time.monotonic() - start
@@ -138,59 +146,3 @@ class Channel:
 
 def _free_retired() -> None:
     _retired[:] = [channel for channel in _retired if not channel._free()]
-
-
-class Transfer(Generic[T]):
-    """Keeps a transfer's tensors from the allocator until the caller's stream has waited for it.
-
-    `record_stream` would do that too, but a host that runs ahead then frees everything late. It is
-    left for a hook that is dropped, or called on another stream.
-    """
-
-    def __init__(self, channel: Channel, device: torch.device) -> None:
-        self._tensors: list[torch.Tensor] = []
-        self._channel, self._device = channel, device
-        self.origin = torch.cuda.current_stream(device)
-
-    def hold(self, tensor: torch.Tensor | None) -> int:
-        """The tensor's address. It is copied first unless it is contiguous and 16-byte aligned."""
-        if tensor is None:
-            return 0
-        tensor = packed(tensor)
-        self._tensors.append(tensor)
-        return tensor.data_ptr()
-
-    def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self._device)
-        self._tensors.append(tensor)
-        return tensor
-
-    def hook(self, result: T) -> Callable[[], T]:
-        """Call this after the last launch."""
-        done = self._channel.stream.record_event()
-
-        def wait() -> T:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(done)
-            if stream != self.origin:
-                self._record(stream)
-            self._tensors = []
-            return result
-
-        return wait
-
-    def _record(self, stream: torch.cuda.Stream) -> None:
-        for tensor in self._tensors:
-            tensor.record_stream(stream)
-
-    def __del__(self) -> None:
-        self._record(self._channel.stream)
-
-
-def packed(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) is not torch.Tensor or tensor.is_neg() or tensor.data_ptr() == 0:
-        # Its memory may not hold its values: a functional collective's result, or a zero gradient.
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)

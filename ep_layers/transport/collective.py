@@ -14,11 +14,19 @@ import torch.nn.functional as F
 
 from ep_layers.errors import EPError
 from ep_layers.plan import Dispatched, Plan, weight_dtype
-from ep_layers.transport import topology
+from ep_layers.transport import quantization, topology
 from ep_layers.transport.base import Combined, Options, Transport
 from ep_layers.transport.communicator import Communicator
 from ep_layers.transport.group import Meeting
-from ep_layers.transport.header import DTYPES, MAX_ROWS, NONE, Header, diagnose, unpack_headers
+from ep_layers.transport.header import (
+    DTYPES,
+    MAX_ROWS,
+    NONE,
+    STAYS_FP8,
+    Header,
+    diagnose,
+    unpack_headers,
+)
 from ep_layers.transport.tables import Tables, count_routes, place_rows, sum_rows, take_rows
 from ep_layers.transport.worker import Worker
 
@@ -36,7 +44,7 @@ class CollectivePlan(Plan):
 
 
 class CollectiveTransport(Transport):
-    name = "collective"
+    name = kind = "collective"
 
     def __init__(self, meeting: Meeting, device: torch.device, timeout: float) -> None:
         super().__init__(meeting.number, device)
@@ -57,8 +65,9 @@ class CollectiveTransport(Transport):
         options: Options,
         header: Header,
         inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None,
+        blocking: bool,
     ) -> Callable[[], Dispatched]:
-        if options.max_recv_rows is not None:
+        if options.static:
             return self._start(lambda: self._dispatch(options, header, inputs))
         if self.device.type == "cuda":
             topology.refuse_capture("a dispatch without max_recv_rows")
@@ -75,7 +84,7 @@ class CollectiveTransport(Transport):
         inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None,
     ) -> Callable[[], Dispatched]:
         rank, num_ranks = self._group.rank, self._group.size
-        static = options.max_recv_rows is not None
+        static = options.static
         num_local = options.num_experts // num_ranks
         dtype = DTYPES[header.dtype]
         headers = self._compare(options, header)
@@ -88,16 +97,15 @@ class CollectiveTransport(Transport):
         if headers is None:
             if not static:
                 self._raise_first(options)
-            nothing = torch.zeros(
-                header.max_recv_rows, header.hidden, dtype=dtype, device=self.device
-            )
+            rows, scales = self._filled(header, header.max_recv_rows, 0.0)
             got = Dispatched(
-                nothing,
-                nothing.new_zeros(len(nothing), dtype=weight_dtype(dtype)),
-                nothing.new_zeros(num_local, dtype=torch.int64),
+                rows,
+                rows.new_zeros(len(rows), dtype=weight_dtype(dtype)),
+                rows.new_zeros(num_local, dtype=torch.int64),
                 None,
-                nothing.new_zeros(num_local, dtype=torch.int32),
-                plan(len(nothing), None, None),
+                rows.new_zeros(num_local, dtype=torch.int32),
+                plan(len(rows), None, None),
+                scales,
             )
             return lambda: got
 
@@ -140,22 +148,59 @@ class CollectiveTransport(Transport):
         exchange = self._communicator.all_to_all
         wait_ids = exchange(ids[sent_slots].int(), sends, receives, options.timeout)
         wait_weights = exchange(weights[sent_slots], sends, receives, options.timeout)
-        wait_rows = exchange(take_rows(x, sent_tokens), sends, receives, options.timeout)
+        wait_rows = self._send_rows(options, header, take_rows(x, sent_tokens), sends, receives)
 
         def finish() -> Dispatched:
             local_ids = wait_ids()[:-1].long() - rank * num_local
             rows, routes = place_rows(local_ids, counts, offsets, num_rows)
             tables = Tables(sends, receives, sent_tokens, slots, rows, routes // top_k)
+            tokens, scales = wait_rows(tables.sources)
             return Dispatched(
-                wait_rows().index_select(0, tables.sources),
+                tokens,
                 wait_weights().flatten()[routes],
                 counts,
                 counts_cpu,
                 offsets.int(),
                 plan(num_rows, tables, failed if static else None),
+                scales,
             )
 
         return finish
+
+    def _send_rows(
+        self,
+        options: Options,
+        header: Header,
+        rows: torch.Tensor,
+        sends: list[int],
+        receives: list[int],
+    ) -> Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]:
+        """Returns a function from Tables.sources to the experts' rows and their scales."""
+        parts = quantization.quantize(rows, header.encoding) if header.encoding else [rows]
+        waits = [self._communicator.all_to_all(p, sends, receives, options.timeout) for p in parts]
+
+        def finish(sources: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+            values, *scales = (wait() for wait in waits)
+            if header.encoding & STAYS_FP8:
+                return values[sources].view(quantization.FP8_DTYPE), scales[0][sources]
+            if header.encoding:
+                values = quantization.dequantize(values, scales[0], DTYPES[header.dtype])
+            return values.index_select(0, sources), None
+
+        return finish
+
+    def _filled(
+        self, header: Header, num_rows: int, value: float
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """A failed dispatch's rows and scales."""
+
+        def full(width: int, dtype: torch.dtype) -> torch.Tensor:
+            return torch.full((num_rows, width), value, dtype=dtype, device=self.device)
+
+        if not header.encoding & STAYS_FP8:
+            return full(header.hidden, DTYPES[header.dtype]), None
+        scales = full(quantization.num_scales(header.hidden), torch.float32)
+        return full(header.hidden, quantization.FP8_DTYPE), scales
 
     def _exchange_counts(self, options: Options, report: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """This rank's counts and offsets, the [R, R] visit counts, and whether any rank fails."""
@@ -179,28 +224,24 @@ class CollectiveTransport(Transport):
         def begin() -> Callable[[], torch.Tensor]:
             tables = self._open(options, header, plan)
             if tables is None:
-                return lambda: x.new_full((plan.num_rows, header.hidden), self._filler(plan))
+                value = 0.0 if plan._tables is None else torch.nan  # a failed plan is all padding
+                return lambda: self._filled(header, plan.num_rows, value)[0]
             sent = take_rows(x, tables.sent_tokens)
-            wait = self._communicator.all_to_all(
-                sent, tables.sends, tables.receives, options.timeout
-            )
-            return lambda: wait().index_select(0, tables.sources)
+            wait = self._send_rows(options, header, sent, tables.sends, tables.receives)
+            return lambda: wait(tables.sources)[0]
 
         return self._start(begin)
-
-    @staticmethod
-    def _filler(plan: CollectivePlan) -> float:
-        return 0.0 if plan._tables is None else torch.nan  # a failed plan has only padding
 
     def combine(
         self,
         options: Options,
         header: Header,
         plan: CollectivePlan,
-        rows: torch.Tensor | None,
-        weights: torch.Tensor | None,
-        values: torch.Tensor | None,
+        inputs: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None],
+        blocking: bool = False,
     ) -> Callable[[], Combined]:
+        rows, weights, values = inputs
+
         def send_home(tables: Tables, partial: torch.Tensor) -> Callable[[], torch.Tensor]:
             wait = self._communicator.all_to_all(
                 partial, tables.receives, tables.sends, options.timeout
@@ -301,7 +342,8 @@ class CollectiveTransport(Transport):
             self._communicator.all_gather(packed, options.timeout).numpy().tobytes()
         )
         error = diagnose(headers)
-        self._host_error = self._host_error or error
+        if any(header.refusal >= 0 for header in headers):
+            self._host_error = self._host_error or error
         return None if error else headers
 
     def _open(self, options: Options, header: Header, plan: CollectivePlan) -> Tables | None:

@@ -17,7 +17,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 NONE = -1
 MAX_ROWS = 2**31 - 2**16  # rows and routes are numbered in int32
 
-_LAYOUT = struct.Struct("<18q368s")
+_LAYOUT = struct.Struct("<20q352s")
 HEADER_BYTES = _LAYOUT.size
 
 
@@ -30,6 +30,9 @@ class Operation(enum.IntEnum):
 
 # Bits of Header.flags.
 ROWS_NEED_GRAD, WEIGHTS_NEED_GRAD, WEIGHTED = 1, 2, 4
+
+# Bits of Header.encoding.
+FP8, POWER_OF_TWO, STAYS_FP8 = 1, 2, 4
 
 _REFUSALS: tuple[type[EPError], ...] = (InvalidInput, CapacityExceeded)
 
@@ -44,8 +47,9 @@ class Header:
     dtype: int = 0  # an index into DTYPES
     flags: int = 0
     static_top_k: int = 0  # K where shapes are static; otherwise it may differ between ranks
+    encoding: int = 0
     # Reasons to fail.
-    refusal: int = 0  # 1 + an index into _REFUSALS; the text is in `message`
+    refusal: int = 0  # 1 + an index into _REFUSALS, negated if the rank has raised it already
     failed_plan: int = 0
     bad_token: int = NONE
     bad_id: int = 0
@@ -57,11 +61,12 @@ class Header:
     top_k: int = 0
     window_bytes: int = 0
     lists_offset: int = 0  # where the rows end in this rank's window
+    slot_tokens: int = 0  # low-latency mode: how many tokens of each rank the window holds
     message: bytes = b""
 
-    def refuse(self, error: EPError) -> None:
-        """Make the operation fail with `error` on every rank."""
-        self.refusal = 1 + _REFUSALS.index(type(error))
+    def refuse(self, error: EPError, *, raised: bool = False) -> None:
+        """Make the operation fail with `error` on every rank. If all have raised, none keeps it."""
+        self.refusal = (1 + _REFUSALS.index(type(error))) * (-1 if raised else 1)
         self.message = str(error).encode()
 
     def pack(self) -> bytes:
@@ -89,7 +94,8 @@ _AGREED: dict[str, tuple[Callable[[int], str], str]] = {
     "hidden": (lambda n: f"has hidden size {n}", _SAME),
     "dtype": (lambda n: f"has dtype {DTYPES[n]}", _SAME),
     "flags": (_inputs, "the same inputs must be passed, and need gradients, on every rank"),
-    "static_top_k": (lambda n: f"has top-k {n}", f"with max_recv_rows {_SAME}"),
+    "static_top_k": (lambda n: f"has top-k {n}", f"with static shapes {_SAME}"),
+    "encoding": (lambda n: "sends FP8" if n else "sends uncast rows", _ORDER),
 }
 
 
@@ -110,7 +116,7 @@ def diagnose(headers: Sequence[Header]) -> EPError | None:
     for header in headers:
         if header.refusal:
             text = header.message.rstrip(b"\0").decode(errors="ignore")
-            return _REFUSALS[header.refusal - 1](text)
+            return _REFUSALS[abs(header.refusal) - 1](text)
     for name, (describe, cure) in _AGREED.items():
         if error := find_mismatch([getattr(h, name) for h in headers], describe, cure):
             return error

@@ -13,6 +13,7 @@ from ep_layers.transport.base import Options, Transport
 from ep_layers.transport.collective import CollectiveTransport
 from ep_layers.transport.group import Group, Meeting
 from ep_layers.transport.header import find_mismatch
+from ep_layers.transport.low_latency import LowLatencyTransport
 from ep_layers.transport.peer import PeerTransport
 from ep_layers.transport.window import CannotMap
 
@@ -52,7 +53,7 @@ class Link:
         transport, held = self.transport, self.group.transports
         if transport is not None:
             transport.users.discard(self)
-            key = (transport.name, transport.device)
+            key = (transport.kind, transport.device)
             if held.get(key) is transport and not transport.users and transport.release():
                 del held[key]
 
@@ -69,7 +70,10 @@ class Link:
         settings = {
             "num_experts": options.num_experts,
             "expert_alignment": options.expert_alignment,
+            "mode": options.mode,
             "transport": options.transport,
+            "quantization": options.quantization,
+            "dequantize": options.dequantize,
             "max_recv_rows": "unset" if options.max_recv_rows is None else "set",
         }
         offer = {
@@ -90,7 +94,7 @@ class Link:
         if self.transport is not None:
             self.transport.users.discard(self)
         transport.users.add(self)
-        group.transports[transport.name, device] = self.transport = transport
+        group.transports[transport.kind, device] = self.transport = transport
         self.options = dataclasses.replace(
             options,
             number=meeting.number,
@@ -132,13 +136,14 @@ class Link:
 
         if wants_peer:
             gpus = [offer["gpu"] for offer in offers]
-            obstacle = topology.find_obstacle(gpus, options.num_experts)
+            peer = LowLatencyTransport if options.mode == "low_latency" else PeerTransport
+            obstacle = topology.find_obstacle(gpus, options.num_experts, peer.low_latency)
             if obstacle is None and options.transport == "auto":
                 obstacle = group.peer_obstacle or self._find_slow_link(meeting, gpus)
             if obstacle is None:
                 try:
-                    return reuse("peer") or self._announce(
-                        PeerTransport(meeting, device, gpus, options.timeout),
+                    return reuse(peer.kind) or self._announce(
+                        peer(meeting, device, gpus, options.timeout),
                         logging.INFO,
                         "every rank can map every other rank's memory",
                     )

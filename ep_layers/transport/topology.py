@@ -25,7 +25,7 @@ def describe_gpu(device: torch.device) -> Gpu:
     }
 
 
-def find_obstacle(gpus: list[Gpu], num_experts: int) -> str | None:
+def find_obstacle(gpus: list[Gpu], num_experts: int, low_latency: bool) -> str | None:
     """What rules the peer transport out before any memory is mapped."""
     for rank, gpu in enumerate(gpus):
         if gpu["obstacle"]:
@@ -33,8 +33,9 @@ def find_obstacle(gpus: list[Gpu], num_experts: int) -> str | None:
     limits = kernels.extension()
     if len(gpus) > limits.MAX_RANKS:
         return f"the group has {len(gpus)} ranks and the kernels take {limits.MAX_RANKS}"
-    if num_experts > limits.MAX_EXPERTS:
-        return f"there are {num_experts} experts and the kernels take {limits.MAX_EXPERTS}"
+    most = limits.MAX_PUSHED_EXPERTS if low_latency else limits.MAX_EXPERTS
+    if num_experts > most:
+        return f"there are {num_experts} experts and this mode's kernels take {most}"
     return None
 
 

@@ -9,22 +9,36 @@ namespace ep {
 
 constexpr int kMaxRanks = 128;
 constexpr int kMaxExperts = 16384;
+constexpr int kMaxPushedExperts = 4096;  // in low-latency mode
+constexpr int kNumSlots = 4;
 constexpr int kMaxRows = 0x7fff0000;
 constexpr int kNumWarps = 16;
 constexpr int kNumThreads = 32 * kNumWarps;
 
 enum DType { kBFloat16, kFloat16, kFloat32, kFloat64 };  // float64 is only ever refused
 
+// Bits of Header::encoding.
+enum Encoding { kFp8 = 1, kPowerOfTwo = 2, kStaysFp8 = 4 };
+
+// An FP8 row on the link: its values, then its scales here, then padding.
+__host__ __device__ constexpr int64_t fp8_scales_offset(int64_t hidden) {
+  return (hidden + 15) / 16 * 16;
+}
+
 // transport/header.py has the same fields in the same order.
 struct alignas(16) Header {
-  static constexpr int kNumAgreed = 7;  // the leading fields, which must be equal on all ranks
-  int64_t operation, dispatcher, plan, hidden, dtype, flags, static_top_k;
+  static constexpr int kNumAgreed = 8;  // the leading fields, which must be equal on all ranks
+  int64_t operation, dispatcher, plan, hidden, dtype, flags, static_top_k, encoding;
   int64_t refusal, failed_plan, bad_token, bad_id, num_experts, num_rows, max_recv_rows;
-  int64_t num_tokens, top_k, window_bytes, lists_offset;
-  char message[368];
+  int64_t num_tokens, top_k, window_bytes, lists_offset, slot_tokens;
+  char message[352];
 
   __host__ __device__ int64_t row_bytes() const {
     return hidden * (dtype == kFloat64 ? 8 : dtype == kFloat32 ? 4 : 2);
+  }
+  __host__ __device__ int64_t wire_bytes() const {
+    if (!(encoding & kFp8)) return row_bytes();
+    return (fp8_scales_offset(hidden) + (hidden + 127) / 128 * 4 + 127) / 128 * 128;
   }
 };
 static_assert(sizeof(Header) == 32 * sizeof(uint4), "one warp stores a header at once");
@@ -55,14 +69,21 @@ struct Counts {
   int visit_start[kMaxRanks + 1];
 };
 
-// The window. Rows come first: staged tokens in dispatch, one slot per remote visit in combine.
-// At Header::lists_offset, dispatch has SentRoute[T·K] and then each visit's first route,
+// Normal mode's window. Rows come first: staged tokens in dispatch, one slot per remote visit in
+// combine. At Header::lists_offset, dispatch has SentRoute[T·K] and then each visit's first route,
 // int[T·K], both grouped by destination. Combine has float[T·K] there, for the routes' values.
 struct alignas(16) SentRoute {
   int row;  // on the destination
   int id;   // token · K + k
   float weight;
   int token;
+};
+
+// Low-latency mode's counterpart. low_latency/exchange.cuh describes that window.
+struct alignas(16) PushedRoute {
+  int expert;  // or kNoRoute
+  int place;   // among the sender's routes to that expert
+  float weight;
 };
 
 // The part of one source's lists that is meant for this rank.
@@ -100,10 +121,12 @@ struct Control {
   uint64_t header_flags[kMaxRanks];
   uint64_t data_flags[kMaxRanks];
   Notice notices[kMaxRanks];
-  // Indexed by the sequence number's parity. A rank reaches operation s+2 only after it has seen
-  // every header of s+1, which a peer publishes after finishing s: so two slots are enough.
-  Header headers[2][kMaxRanks];
-  Counts counts[2];  // written by the owner, read by all
+  Header headers[kNumSlots][kMaxRanks];  // by sequence number
+
+  // Written by the owner, read by all, and indexed by the sequence number's parity. A rank reaches
+  // operation s+2 only after it has seen every header of s+1, which a peer publishes after
+  // finishing s: so two are enough.
+  Counts counts[2];
 
   // The owner's alone.
   uint64_t sequence;  // of the last operation opened; 64 bits never wrap
@@ -119,7 +142,7 @@ struct Control {
 struct Report {
   uint64_t id;  // stored last, with release
   int64_t verdict, num_rows, num_visits, num_routes;
-  int64_t max_window_bytes, max_slots, max_routes;  // over all ranks
+  int64_t max_window_bytes, max_tokens, max_slots, max_routes;  // over all ranks
   int64_t tokens_per_expert[kMaxExperts];
 };
 
@@ -144,6 +167,9 @@ struct Channel {
     return reinterpret_cast<Control*>(controls + r * control_stride);
   }
   __host__ __device__ Control* own() const { return control(rank); }
+  __device__ Header* headers(uint64_t sequence) const {
+    return own()->headers[sequence % kNumSlots];
+  }
   __device__ char* window(int r) const { return own()->window.base + r * own()->window.bytes; }
 };
 
@@ -174,11 +200,15 @@ struct Plan {
   Segment* segments;  // [E/R]
   int* terms;         // [T·K], for this rank's own tokens
   Visit* visits;      // sources interleaved by turn, so that movers use all links at once
-  int* route_rows;
+  int* route_rows;    // low-latency mode has this list alone: see VisitIndex
   int* route_ids;
   int num_tokens, top_k, num_local_experts, num_rows;
   int alignment;
 };
+
+// An operation may be two launches. In normal mode that is a dispatch whose host has to learn N
+// before it can allocate the rows. In low-latency mode it is any start and its hook.
+enum Steps { kSend = 1, kReceive = 2 };
 
 // What every kernel that takes part in an operation is told.
 struct Operation {
@@ -186,6 +216,16 @@ struct Operation {
   Channel channel;
   Plan plan;
   uint64_t report_id;  // 0: the host does not wait for the verdict
+  int steps;
+  uint64_t* saved_sequence;  // low-latency mode: carries the sequence number between two launches
+};
+
+// What a dispatch gives back.
+struct Output {
+  char* rows;        // [N, H]
+  float* weights;    // [N], for a new plan
+  float* scales;     // [N, ceil(H/128)], where rows stay FP8
+  bool zeroes_tail;  // also the rows after the last segment
 };
 
 }  // namespace ep

@@ -22,6 +22,11 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
 }
 
 template <typename T>
+__host__ __device__ constexpr T round_up(T a, T b) {
+  return ceil_div(a, b) * b;
+}
+
+template <typename T>
 __device__ T* broadcast(T* pointer, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(pointer), lane));
 }
@@ -41,6 +46,10 @@ __device__ inline uint64_t now_ns() {
   return time;
 }
 
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.L1 [%0];" ::"l"(address));
+}
+
 __device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 __device__ inline void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
@@ -52,6 +61,17 @@ __device__ inline uint32_t load_acquire_gpu(const uint32_t* address) {
 
 __device__ inline void store_release_gpu(uint32_t* address, uint32_t value) {
   asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+__device__ inline uint32_t add_acquire_release_gpu(uint32_t* address, uint32_t value) {
+  asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], %0;" : "+r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ inline uint64_t load_relaxed_system(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
 }
 
 __device__ inline uint64_t load_acquire_system(const uint64_t* address) {
@@ -72,6 +92,10 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 // Orders this thread's ordinary accesses with its bulk copies, in every state space.
 __device__ inline void fence_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+__device__ inline void fence_proxy_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 __device__ inline void barrier_init(uint64_t* barrier, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count)

@@ -111,24 +111,24 @@ struct Floats {
   }
 };
 
-constexpr uint32_t kNanBits = 0xffffffff;  // a NaN in every dtype
+__device__ inline int grid_thread() { return blockIdx.x * kNumThreads + threadIdx.x; }
+__device__ inline int grid_threads() { return gridDim.x * kNumThreads; }
 
-// Threads `thread` of `num_threads` fill an even number of bytes with a 16-bit pattern, doubled.
-__device__ inline void fill(void* start, int64_t bytes, uint32_t bits, int thread,
-                            int num_threads) {
-  char* begin = static_cast<char*>(start);
+constexpr uint8_t kNanByte = 0xff;  // makes a NaN in every dtype
+
+// memset, by threads `thread` of `num_threads`.
+__device__ inline void fill(void* start, int64_t bytes, uint8_t byte, int thread, int num_threads) {
+  if (start == nullptr) return;
+  uint8_t* begin = static_cast<uint8_t*>(start);
   const int64_t head = min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(begin) % 16));
   const int64_t num_vectors = (bytes - head) / 16, tail = head + 16 * num_vectors;
+  const uint32_t bits = byte * 0x01010101u;
+#pragma unroll 1
   for (int64_t i = thread; i < num_vectors; i += num_threads) {
     reinterpret_cast<uint4*>(begin + head)[i] = {bits, bits, bits, bits};
   }
-  if (2 * thread < head) reinterpret_cast<uint16_t*>(begin)[thread] = bits;
-  if (tail + 2 * thread < bytes) reinterpret_cast<uint16_t*>(begin + tail)[thread] = bits;
-}
-
-__device__ inline void fill_by_grid(void* start, int64_t bytes, uint32_t bits) {
-  if (start == nullptr) return;
-  fill(start, bytes, bits, blockIdx.x * kNumThreads + threadIdx.x, gridDim.x * kNumThreads);
+  if (thread < head) begin[thread] = byte;
+  if (tail + thread < bytes) begin[tail + thread] = byte;
 }
 
 }  // namespace ep

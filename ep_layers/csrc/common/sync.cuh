@@ -3,6 +3,7 @@
 
 #include "layout.cuh"
 #include "ptx.cuh"
+#include "rank_set.cuh"
 
 namespace ep {
 
@@ -88,13 +89,6 @@ __device__ inline void give_up(const Channel& channel, uint64_t sequence, const 
   __syncwarp();
 }
 
-__device__ inline RankSet only(int rank) {
-  RankSet set;
-#pragma unroll
-  for (int w = 0; w < kMaxRanks / 32; ++w) set.words[w] = rank / 32 == w ? 1u << rank % 32 : 0;
-  return set;
-}
-
 // For one warp: waits until every rank has signalled `flags` in this operation, which makes what
 // they published visible. False if the deadline passes, a rank gives up or the host aborts.
 __device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uint64_t sequence) {
@@ -114,8 +108,8 @@ __device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uin
       const int r = 32 * w + lane_idx();
       bool late = false, ended = false;
       if (r < channel.num_ranks) {
+        const uint64_t from = load_relaxed_system(&own->notices[r].from_sequence);
         late = load_acquire_system(&(own->*flags)[r]) < sequence;
-        const uint64_t from = load_acquire_system(&own->notices[r].from_sequence);
         ended = from != 0 && from <= sequence;
       }
       missing.words[w] = __ballot_sync(kAllLanes, late);
@@ -126,6 +120,7 @@ __device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uin
     }
     __syncwarp();
     if (notifier >= 0) {
+      load_acquire_system(&own->notices[notifier].from_sequence);
       missing = own->notices[notifier].missing;
     } else if (!any_missing) {
       return true;

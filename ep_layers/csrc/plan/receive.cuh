@@ -27,7 +27,7 @@ __device__ inline bool lay_out_rows(const Operation& op, const Routing& routing,
           count += __ldcg(&channel.control(source)->counts[sequence % 2].totals[expert]);
         }
       }
-      const int64_t padded = ceil_div(count, int64_t{op.plan.alignment}) * op.plan.alignment;
+      const int64_t padded = round_up(count, int64_t{op.plan.alignment});
       const int64_t padded_end = num_rows + inclusive_sum(padded), start = padded_end - padded;
       num_rows = __shfl_sync(kAllLanes, padded_end, 31);
       if (local >= num_local) continue;
@@ -39,7 +39,7 @@ __device__ inline bool lay_out_rows(const Operation& op, const Routing& routing,
       if (op.report_id) report.tokens_per_expert[local] = count;
     }
     if (lane_idx() == 0) {
-      Header& header = own->headers[sequence % 2][target];
+      Header& header = channel.headers(sequence)[target];
       header.num_rows = num_rows;  // in this rank's copy, for the error message
       fits &= num_rows <= (header.max_recv_rows < 0 ? kMaxRows : header.max_recv_rows);
       if (op.report_id && target == channel.rank) report.num_rows = num_rows;
@@ -56,7 +56,7 @@ __device__ inline void find_sources(const Operation& op, uint64_t sequence) {
   if (turn < channel.num_ranks) {
     const int rank = (channel.rank + 1 + turn) % channel.num_ranks;
     const int my_turn = turn_of(channel.rank, rank, channel.num_ranks);
-    const Header& header = own->headers[sequence % 2][rank];
+    const Header& header = channel.headers(sequence)[rank];
     const Counts& counts = channel.control(rank)->counts[sequence % 2];
     Source source = {};
     source.routes = reinterpret_cast<const SentRoute*>(channel.window(rank) + header.lists_offset);
@@ -84,15 +84,6 @@ __device__ inline void find_sources(const Operation& op, uint64_t sequence) {
       channel.mailbox->report.num_visits = visits + source.num_visits;
       channel.mailbox->report.num_routes = routes + source.num_routes;
     }
-  }
-}
-
-// For the leader: a plan with no rows.
-__device__ inline void mark_failed(const Operation& op, const Routing& routing, uint64_t sequence) {
-  if (threadIdx.x == 0) *op.plan.state = {static_cast<int64_t>(sequence), true, 0};
-  for (int local = threadIdx.x; local < op.plan.num_local_experts; local += kNumThreads) {
-    op.plan.segments[local] = {0, 0};
-    routing.tokens_per_expert[local] = routing.offsets[local] = 0;
   }
 }
 

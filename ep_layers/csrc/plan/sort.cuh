@@ -53,7 +53,7 @@ class RouteSorter {
   __device__ void report_bad_id(Header& header) const {
     if (const uint32_t complement = own_->progress.first_bad_route) {
       header.bad_token = ~complement / op_.plan.top_k;
-      header.bad_id = id_of(~complement);
+      header.bad_id = routing_.id(~complement);
     }
   }
 
@@ -106,22 +106,17 @@ class RouteSorter {
     bool is_bad;
   };
 
-  __device__ int64_t id_of(int route) const {
-    return routing_.ids_are_int64 ? static_cast<const int64_t*>(routing_.ids)[route]
-                                  : static_cast<const int*>(routing_.ids)[route];
-  }
-
   __device__ int* counter(int bin, int chunk) const {
     return &own_->counters[bin * num_chunks_ + chunk];
   }
 
   __device__ Keys keys_of(int route) const {
-    const int64_t id = route < num_routes_ ? id_of(route) : -1;
+    const int64_t id = route < num_routes_ ? routing_.id(route) : -1;
     if (id < 0 || id >= num_experts_) return {{-1, -1, -1}, id != -1};
     const int expert = id, num_local = op_.plan.num_local_experts, rank = expert / num_local;
     bool is_first = true;
     for (int other = route - route % op_.plan.top_k; other < route && is_first; ++other) {
-      is_first = static_cast<uint64_t>(id_of(other)) - rank * num_local >= num_local;
+      is_first = static_cast<uint64_t>(routing_.id(other)) - rank * num_local >= num_local;
     }
     const int num_ranks = op_.channel.num_ranks;
     const int bin = num_experts_ + turn_of(rank, op_.channel.rank, num_ranks);

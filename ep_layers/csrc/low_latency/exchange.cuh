@@ -1,0 +1,111 @@
+// The one trip of a low-latency operation.
+//
+// A rank stores rows and a header into fixed places of every rank's window and control block, and
+// then its data flag there. Nothing is acknowledged. Operation s uses slot s % 4 of both, and the
+// host queues the receiving half of s-2 before the sending half of s. So a rank that sends s has
+// seen every flag of s-2, whose senders had all received s-4: the slot is free.
+#pragma once
+
+#include "../common/headers.cuh"
+
+namespace ep {
+
+// One operation's slot of the windows. Rows come first, as [R][slot_tokens], by sender. At
+// Header::lists_offset, dispatch has PushedRoute[R][slot_tokens · K] and then each sender's routes
+// per expert, int[R][kMaxPushedExperts]. Combine has float[slot_tokens · K], the routes' values.
+struct Slot {
+  uint64_t sequence;
+  WindowTable window;
+
+  __device__ char* on(int rank) const {
+    return window.base + rank * window.bytes + sequence % kNumSlots * (window.bytes / kNumSlots);
+  }
+  // Whether this rank may use it: its call is well-formed, and the window is large enough.
+  __device__ bool is_usable(const Header& header) const {
+    return !header.refusal && header.window_bytes <= window.bytes;
+  }
+};
+
+// For one warp: calls send_to(rank) for the ranks that this share writes headers to.
+template <typename SendTo>
+__device__ void for_ranks_of_share(const Channel& channel, int share, SendTo send_to) {
+  for (int turn = gridDim.x - 1 - share; turn < channel.num_ranks; turn += gridDim.x) {
+    send_to((channel.rank + 1 + turn) % channel.num_ranks);
+  }
+}
+
+// For the whole block. The sending half is cut into one share per block, and blocks take shares by
+// ticket, so that none waits for a peer while a share is left. The block that ends the last share
+// stores the flags, which publish the writes of all shares.
+template <typename Send>
+__device__ Slot send_by_shares(const Channel& channel, uint64_t* saved_sequence, Send send) {
+  __shared__ uint32_t next_share;
+  Control* own = channel.own();
+  Phase& phase = own->progress.send;
+  if (threadIdx.x == 0) next_share = atomicAdd(&phase.next, 1u);
+  const Slot slot = {own->sequence + 1, own->window};
+  // After giving up, peers may be many operations behind, and still reading this slot.
+  const bool gave_up = own->gave_up;
+  __syncthreads();
+  for (uint32_t share; (share = next_share) < gridDim.x;) {
+    if (!gave_up) send(slot, share);
+    if (share == 0 && threadIdx.x == 0 && saved_sequence) *saved_sequence = slot.sequence;
+    __syncthreads();
+    if (threadIdx.x == 32) next_share = atomicAdd(&phase.next, 1u);
+    if (warp_idx() == 0) {
+      const bool last = lane_idx() == 0 && add_acquire_release_gpu(&phase.done, 1) == gridDim.x - 1;
+      if (__any_sync(kAllLanes, last) && !gave_up) {
+        signal_all(channel, &Control::data_flags, slot.sequence);
+      }
+    }
+    __syncthreads();
+  }
+  // Warp 0 goes on to wait meanwhile.
+  if (threadIdx.x == 32 && add_acquire_release_gpu(&own->progress.num_exited, 1) == gridDim.x - 1) {
+    phase.next = phase.done = own->progress.num_exited = 0;
+    own->sequence = slot.sequence;
+  }
+  return slot;
+}
+
+// For the whole block: runs the halves named by op.steps. receive(slot, verdict) is called once
+// every rank's flag is in, with kProceed, and is left to compare the headers; or with why it
+// cannot.
+template <typename Send, typename Receive>
+__device__ void exchange(const Operation& op, Send send, Receive receive) {
+  const Channel& channel = op.channel;
+  Control* own = channel.own();
+  Slot slot;
+  Verdict verdict = kProceed;
+  if (op.steps & kSend) {
+    slot = send_by_shares(channel, op.saved_sequence, send);
+    if (!(op.steps & kReceive)) return;
+  } else {
+    slot = {*op.saved_sequence, own->window};
+    // A graph has replayed since the start, and peers may have reused the slot.
+    if (own->sequence - slot.sequence >= kNumSlots / 2) verdict = kFailed;
+  }
+  if (!__syncthreads_and(warp_idx() != 0 ||
+                         wait_for_all(channel, &Control::data_flags, slot.sequence))) {
+    verdict = kPeerMissing;
+  }
+  receive(slot, verdict);
+}
+
+// For the whole block: every block draws the verdict, and one of them tells the host.
+__device__ inline bool conclude(const Operation& op, const Slot& slot, Verdict verdict) {
+  if (blockIdx.x == 0 && warp_idx() == 0) tell_host(op, slot.sequence, verdict);
+  return verdict == kProceed;
+}
+
+// A visit is a token of one rank, here or not: token t of the rank of turn u is number t · R + u.
+// Plan::route_rows holds K rows for each, or kNoRoute.
+struct VisitIndex {
+  int token, rank;
+
+  __device__ VisitIndex(const Channel& channel, int visit)
+      : token(visit / channel.num_ranks),
+        rank((channel.rank + 1 + visit % channel.num_ranks) % channel.num_ranks) {}
+};
+
+}  // namespace ep

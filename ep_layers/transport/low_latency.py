@@ -1,0 +1,156 @@
+"""Low-latency mode through our kernels: a start pushes, and its hook waits and places the rows.
+
+Both run on the caller's stream, and nothing runs between them. csrc/low_latency/exchange.cuh says
+why a start must first complete the call before last.
+"""
+
+import collections
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ep_layers.errors import EPError
+from ep_layers.plan import Dispatched
+from ep_layers.transport.base import Options
+from ep_layers.transport.group import Meeting
+from ep_layers.transport.header import Header
+from ep_layers.transport.mapped import Extent, Kernel, MappedTransport
+from ep_layers.transport.topology import Gpu
+from ep_layers.transport.transfer import Transfer
+
+T = TypeVar("T")
+
+
+class _Receive:
+    """The second half of a call, launched at most once."""
+
+    def __init__(self, launch: Callable[[torch.cuda.Stream], None], transfer: Transfer) -> None:
+        self._launch: Callable[[torch.cuda.Stream], None] | None = launch
+        self._transfer = transfer
+        self._captured = torch.cuda.is_current_stream_capturing()
+        self.stream = transfer.origin
+
+    @property
+    def is_pending(self) -> bool:
+        return self._launch is not None
+
+    def may_run_unasked(self) -> bool:
+        """A graph must not gain, or lose, half of a call behind the caller's back."""
+        return self._captured == torch.cuda.is_current_stream_capturing()
+
+    def run(self) -> None:
+        launch, self._launch = self._launch, None
+        if launch is not None:
+            self.stream = torch.cuda.current_stream(self.stream.device)
+            launch(self.stream)
+            self._transfer.release(self.stream)
+
+    def cancel(self) -> None:
+        self._launch = None
+        self._transfer.release(self.stream)
+
+
+class _Hook(Generic[T]):
+    def __init__(self, receive: _Receive, result: T) -> None:
+        self._receive, self._result = receive, result
+
+    def __call__(self) -> T:
+        receive = self._receive
+        receive.run()
+        stream = torch.cuda.current_stream(receive.stream.device)
+        if stream != receive.stream:  # a later start has run it, on another stream
+            stream.wait_stream(receive.stream)
+        return self._result
+
+    def __del__(self) -> None:
+        # A graph replay would not know to complete a call whose hook was dropped.
+        if self._receive.is_pending and self._receive.may_run_unasked():
+            self._receive.run()
+
+
+class LowLatencyTransport(MappedTransport):
+    kind = "low_latency"
+    low_latency = True
+
+    def __init__(
+        self, meeting: Meeting, device: torch.device, gpus: list[Gpu], timeout: float
+    ) -> None:
+        super().__init__(meeting, device, gpus, timeout)
+        self._recent: collections.deque[_Receive] = collections.deque()
+
+    def dispatch(
+        self,
+        options: Options,
+        header: Header,
+        inputs: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None,
+        blocking: bool,
+    ) -> Callable[[], Dispatched]:
+        tokens = options.group_max_tokens
+        extent = Extent(tokens, self._num_ranks * tokens, tokens * header.top_k)
+        self._size_window(header, extent)
+        transfer = self._transfer()
+        new = self._begin_plan(options, header, transfer, inputs)
+        sizes = 0, self._num_ranks * extent.routes, header.max_recv_rows
+        got, kernel = self._end_plan(options, header, transfer, new, extent, sizes)
+        return self._run(options, header, new.view, kernel, transfer, got, blocking)
+
+    def check(self, options: Options) -> None:
+        self._complete(keep=0)
+        super().check(options)
+
+    def release(self) -> bool:
+        self._complete(keep=0)
+        return super().release()
+
+    def leave(self, failing: bool) -> None:
+        for receive in self._recent:  # no other rank needs these
+            receive.cancel()
+        super().leave(failing)
+
+    def _size_window(self, header: Header, extent: Extent) -> None:
+        native = self._native
+        header.slot_tokens = extent.tokens
+        header.lists_offset = self._rows_bytes(header, extent.slots, extent.slots)
+        lists = extent.routes * native.PUSHED_BYTES_PER_ROUTE + 4 * native.MAX_PUSHED_EXPERTS
+        header.window_bytes = native.NUM_SLOTS * (header.lists_offset + self._num_ranks * lists)
+
+    def _run(
+        self,
+        options: Options,
+        header: Header,
+        view: Any,
+        kernel: Kernel,
+        transfer: Transfer,
+        result: T,
+        blocking: bool,
+    ) -> Callable[[], T]:
+        native = self._native
+        grows = header.window_bytes > self._channel.window_bytes
+        self._complete(keep=0 if grows else native.NUM_SLOTS // 2 - 1)
+        launch = self._launch(options, header, view, kernel)
+        whole = blocking or grows
+        steps = self._both_steps if whole else native.SEND
+        saved = 0 if whole else transfer.new((1,), torch.int64).data_ptr()
+        self._channel.open(
+            lambda n: launch(transfer.origin, steps, n, saved),
+            header.window_bytes,
+            options.timeout,
+            wait=False,
+        )
+        receive = _Receive(lambda stream: launch(stream, native.RECEIVE, 0, saved), transfer)
+        self._recent.append(receive)
+        if whole:
+            receive.cancel()
+        return _Hook(receive, result)
+
+    def _complete(self, keep: int) -> None:
+        """Launch the second half of all but the last `keep` calls."""
+        while len(self._recent) > keep:
+            receive = self._recent[0]
+            if receive.is_pending and not receive.may_run_unasked():
+                raise EPError(
+                    "a low-latency call was started on one side of a CUDA graph capture and its "
+                    "hook was not called there; call the hook first"
+                )
+            self._recent.popleft().run()
