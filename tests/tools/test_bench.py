@@ -68,9 +68,10 @@ def test_the_suite_runs_on_cpu(tmp_path):
 def test_it_runs_under_plain_torchrun():
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
     options = ("--device", "cpu", "--tokens", 8, "--dtype", "fp16", "fp32", "--repeats", 1)
+    options += ("--quantization", "fp8_block128_pow2", "--hidden", 200)
     out, _ = python(*torchrun, "--nproc-per-node=3", *EP_LAYERS, "bench", *options)
     assert out.count("3 ranks on CPU") == 1
-    assert out.count("ep_layers (collective)") == 2
+    assert out.count("ep_layers (collective)") == out.count("as FP8") == 2
 
 
 def test_a_failing_rival_leaves_our_figures(tmp_path):
@@ -96,6 +97,13 @@ def test_a_failing_rival_leaves_our_figures(tmp_path):
         ("--sms 4", "needs a GPU"),
         ("--against deep_ep", "needs a GPU"),
         ("--transport peer", "needs a GPU"),
+        ("--layer --ranks 2", "--layer runs on one rank"),
+        ("--layer --mode low_latency", "--mode does not go with --layer"),
+        ("--layer --against deep_ep", "--against deep_ep does not go with --layer"),
+        ("--layer --against megatron", "needs a GPU"),
+        ("--layer --top-k 9", "--top-k is 9, but --experts is 8"),
+        ("--mode low_latency --profile", "--profile does not go with --mode low_latency"),
+        ("--max-tokens 4", "--max-tokens does not go with --mode normal"),
         ("--output .", "cannot write"),
         ("--output missing/report.json", "cannot write"),
     ],
@@ -148,7 +156,7 @@ def test_ratios_follow_from_the_times(capsys):
         case = asdict(replace(CASE, tokens=tokens))
         return {"case": case, **sizes, "ep_layers": ours, "deep_ep": rival}
 
-    got = report.new_report("8 ranks sharing one H100", 8, [result(1000), result(100)])
+    got = report.new_report("normal", "8 ranks sharing one H100", 8, [result(1000), result(100)])
     report.add_ratios(got)
     ours, rival = got["results"][0]["ep_layers"], got["results"][0]["deep_ep"]
     assert (ours["dispatch_over_copy"], ours["combine_over_copy"]) == (2, 4)

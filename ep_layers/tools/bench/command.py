@@ -8,16 +8,18 @@ from pathlib import Path
 
 from ep_layers.errors import InvalidInput
 from ep_layers.tools.arguments import add_device_argument, positive_int
-from ep_layers.tools.bench.cases import DTYPES, ROUTINGS, list_cases
+from ep_layers.tools.bench.cases import DTYPES, LAYER_SHAPES, QUANTIZATIONS, ROUTINGS, list_cases
 from ep_layers.tools.bench.report import print_report
 from ep_layers.tools.launch import Placement, count_gpus, launch
 
-SUMMARY = "check and time dispatch and combine"
+SUMMARY = "check and time dispatch and combine, or a whole layer"
 EXAMPLES = """\
 examples:
   ep-layers bench
   ep-layers bench --ranks 8 --tokens 1024 4096 --sms 8 16 --json
   ep-layers bench --ranks 8 --suite --against deep_ep --output results.json
+  ep-layers bench --mode low_latency --suite
+  ep-layers bench --layer --suite --against megatron
   torchrun --nproc-per-node 8 -m ep_layers.tools bench
 """
 
@@ -36,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # Given to ranks that this command started itself, since it prints their report.
     add("--no-report", action="store_true", help=argparse.SUPPRESS)
 
-    add = parser.add_argument_group("shapes (several values give every combination)").add_argument
+    add = parser.add_argument_group(
+        "shapes", "Several values give every combination. The defaults shown are normal mode's."
+    ).add_argument
     for flag, metavar, text in [
         ("--tokens", "T", "tokens on each rank (default: 4096; 256 on CPU)"),
         ("--hidden", "H", "hidden size (default: 7168; 256 on CPU)"),
@@ -52,11 +56,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         help="skewed: rank 0 gets four times its share (default: uniform)",
     )
-    add("--suite", action="store_true", help="also vary the SMs, tokens, model shape and routing")
+    add("--suite", action="store_true", help="add the standard variations on the shape")
 
     add = parser.add_argument_group("what is measured").add_argument
+    add("--mode", choices=["normal", "low_latency"], help="the Dispatcher's (default: normal)")
+    add("--layer", action="store_true", help="a whole layer on one rank, forward and backward")
     add("--transport", choices=["auto", "peer", "collective"], default="auto", help="default: auto")
-    add("--against", choices=["deep_ep"], help="also measure an installed DeepEP")
+    add(
+        "--quantization",
+        choices=["none", *QUANTIZATIONS],
+        help="dispatch rows as FP8 (default: none; fp8_block128 in low-latency mode)",
+    )
+    add(
+        "--against",
+        choices=["deep_ep", "megatron"],
+        help="also measure an installed DeepEP, or with --layer Megatron-Core",
+    )
     add("--no-collective", action="store_true", help="leave out the collective transport")
     add(
         "--iterations",
@@ -73,8 +88,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long a Dispatcher waits for a rank (default: 60)",
     )
 
+    parser.add_argument_group("with --mode low_latency").add_argument(
+        "--max-tokens",
+        type=positive_int,
+        metavar="N",
+        help="max_tokens_per_rank, or T if that is more (default: 128; 16 on CPU)",
+    )
+
+    add = parser.add_argument_group("with --layer").add_argument
+    add("--shape", choices=list(LAYER_SHAPES), nargs="+", help="default: deepseek; small on CPU")
+    add("--width", type=positive_int, nargs="+", metavar="I", help="the width of an expert")
+    add("--profile", action="store_true", help="add each kernel's time, and the host's")
+
 
 def run(args: argparse.Namespace) -> int:
+    _refuse_stray_flags(args)
     num_gpus = count_gpus(args.device)
     if args.against and not num_gpus:
         raise InvalidInput(f"--against {args.against} needs a GPU")
@@ -89,11 +117,31 @@ def run(args: argparse.Namespace) -> int:
         num_ranks = int(os.environ["WORLD_SIZE"])
         if args.ranks not in (None, num_ranks):
             raise InvalidInput(f"--ranks is {args.ranks}, but the launcher started {num_ranks}")
+        if args.layer and num_ranks > 1:
+            raise InvalidInput(f"--layer runs on one rank, but the launcher started {num_ranks}")
         return run_rank(args, list_cases(args, num_ranks, num_gpus > 0), num_gpus > 0)
 
-    num_ranks = args.ranks or {0: 2, 1: 8}.get(num_gpus, num_gpus)
+    num_ranks = 1 if args.layer else args.ranks or {0: 2, 1: 8}.get(num_gpus, num_gpus)
     list_cases(args, num_ranks, num_gpus > 0)  # refuses a bad shape before any rank starts
     return _start_ranks(args, Placement(num_ranks, num_gpus))
+
+
+def _refuse_stray_flags(args: argparse.Namespace) -> None:
+    """A flag that the chosen benchmark would ignore is a mistake."""
+    if args.layer:
+        chosen, rival = "--layer", "megatron"
+        stray = ["mode", "sms", "routing", "quantization", "max_tokens", "no_collective"]
+        if args.ranks not in (None, 1):
+            raise InvalidInput(f"--layer runs on one rank, but --ranks is {args.ranks}")
+    else:
+        chosen, rival = f"--mode {args.mode or 'normal'}", "deep_ep"
+        stray = ["shape", "width", "profile"]
+        stray.append("no_collective" if args.mode == "low_latency" else "max_tokens")
+    flags = [f"--{name.replace('_', '-')}" for name in stray if getattr(args, name)]
+    if args.against not in (None, rival):
+        flags.append(f"--against {args.against}")
+    if flags:
+        raise InvalidInput(f"{flags[0]} does not go with {chosen}; see ep-layers bench --help")
 
 
 def _start_ranks(args: argparse.Namespace, placement: Placement) -> int:

@@ -45,6 +45,37 @@ def measure_dispatcher(
         return {"transport": dispatcher.transport, **times, **footprint}
 
 
+def time_saved_dispatch(
+    work: Workload, timer: Timer, transport: str, timeout: float, quantization: str | None
+) -> float:
+    """Check and time dispatch on a saved plan alone. Quantised rows are left as FP8."""
+    with Dispatcher(
+        work.case.experts,
+        work.team.group,
+        transport=transport,
+        quantization=quantization,
+        dequantize=quantization is None,
+        num_sms=work.case.sms,
+        timeout=timeout,
+    ) as dispatcher:
+        x = work.new_tokens()
+        work.team.synchronize()
+        plan = dispatcher.dispatch(x, work.topk_idx, work.topk_weights).plan
+        x = work.new_tokens()
+        rows = redispatch(x, plan)()
+        dispatcher.check()
+        if quantization is None:
+            work.check_dispatched("dispatch on a saved plan", rows)
+        else:
+            scales = work.expected_scales(power_of_two=quantization.endswith("pow2"))
+            work.check_quantized("FP8 dispatch on a saved plan", rows, scales)
+        del rows
+        time_us = timer.time_us(lambda: redispatch(x, plan)())
+        dispatcher.check()
+        work.team.synchronize()
+        return time_us
+
+
 def _first_round_trip(dispatcher: Dispatcher, work: Workload) -> tuple[Any, dict[str, Any]]:
     """Check a dispatch. Returns its plan, and what it and a combine take of the GPU."""
     team = work.team

@@ -1,42 +1,51 @@
-"""What each rank of a benchmark does: every case on our Dispatcher, then on each rival."""
+"""What each rank of a benchmark does: every case on our own code, then on each rival.
+
+Rivals come last, since a fault in their kernels can take the process with it.
+"""
 
 import argparse
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import asdict, replace
-
-import torch
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 from ep_layers.errors import InvalidInput
-from ep_layers.tools.bench import report
-from ep_layers.tools.bench.cases import Case
-from ep_layers.tools.bench.normal import measure_dispatcher
-from ep_layers.tools.bench.report import OURS, Figures, Result
+from ep_layers.tools.bench import layer, report
+from ep_layers.tools.bench.cases import QUANTIZATIONS, Case, LayerCase, normal_default, token_limit
+from ep_layers.tools.bench.low_latency import measure_static_dispatcher
+from ep_layers.tools.bench.normal import measure_dispatcher, time_saved_dispatch
+from ep_layers.tools.bench.recorder import Recorder, deadline
+from ep_layers.tools.bench.report.common import OURS, Figures
 from ep_layers.tools.bench.rival_deep_ep import measure_deep_ep
-from ep_layers.tools.bench.team import StepFailed, Team
+from ep_layers.tools.bench.rival_deep_ep_low_latency import LowLatencyRival
+from ep_layers.tools.bench.rival_megatron import measure_megatron
+from ep_layers.tools.bench.team import Team
 from ep_layers.tools.bench.timing import Timer
 from ep_layers.tools.bench.workload import Workload
 
 _SHARED_GPU_SMS = 16
+_GRAPH_REPEAT_US = 10_000  # a replay holds many calls already
+_COMPILE_SECONDS = 120
 
-Measure = Callable[[Workload, Result], Figures]
 
-
-def run_rank(args: argparse.Namespace, cases: list[Case], on_gpu: bool) -> int:
+def run_rank(args: argparse.Namespace, cases: list[Any], on_gpu: bool) -> int:
     """Returns the exit status: 1 if anything failed."""
     if args.no_report:  # libraries' chatter must not mix with the starting process's report
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     team = Team(on_gpu, args.timeout)
-    benchmark = _Benchmark(args, team, _fit_sms(cases, team))
+    name = "layer" if args.layer else args.mode or "normal"
+    recorder = Recorder(name, team, cases if args.layer else _fit_sms(cases, team), args.output)
+    run = {"normal": _run_normal, "low_latency": _run_low_latency, "layer": _run_layer}[name]
     try:
-        benchmark.run()
+        run(args, Timer(team, args.iterations, args.repeats), recorder)
+        recorder.finish()
     finally:
         if team.rank == 0 and not args.no_report:
-            report.print_report(benchmark.report, as_json=args.json)
+            report.print_report(recorder.report, as_json=args.json)
     team.gather()  # the launcher stops every rank when one fails, so none leaves before the report
     team.close()
-    return 0 if benchmark.report["ok"] else 1
+    return 0 if recorder.report["ok"] else 1
 
 
 def _fit_sms(cases: list[Case], team: Team) -> list[Case]:
@@ -54,77 +63,120 @@ def _fit_sms(cases: list[Case], team: Team) -> list[Case]:
     return [replace(case, sms=case.sms or default) for case in cases]
 
 
-class _Benchmark:
-    def __init__(self, args: argparse.Namespace, team: Team, cases: list[Case]) -> None:
-        self.args = args
-        self.team = team
-        self.timer = Timer(team, args.iterations, args.repeats)
-        self.results: dict[Case, Result] = {case: {"case": asdict(case)} for case in cases}
-        self.report = report.new_report(team.hardware, team.num_ranks, list(self.results.values()))
+def _quantization(args: argparse.Namespace, default: str | None) -> str | None:
+    return None if args.quantization == "none" else args.quantization or default
 
-    def run(self) -> None:
-        # Rivals come last, since a fault in their kernels can take the process with it.
-        ok = self._measure_all(OURS, self._ours, list(self.results))
-        measured = [
-            case for case, result in self.results.items() if "dispatch_us" in result.get(OURS, {})
-        ]
-        if self.args.against:
-            ok &= self._measure_all("deep_ep", self._deep_ep, measured)
-        if not self.args.no_collective:
-            cases = [c for c in measured if self.results[c][OURS]["transport"] != "collective"]
-            cases = cases[:1] if self.args.suite else cases
-            ok &= self._measure_all("collective", self._collective, cases)
-        self.report["ok"] = ok
-        self._save()
 
-    def _ours(self, work: Workload, result: Result) -> Figures:
-        case = work.case
+def _run_normal(args: argparse.Namespace, timer: Timer, recorder: Recorder) -> None:
+    team, results = timer.team, recorder.results
+    quantization = recorder.report["quantization"] = _quantization(args, None)
+
+    def ours(case: Case) -> Figures:
+        work, result = Workload(case, team), results[case]
         result["ranks_per_token"] = work.ranks_per_token
         result["busiest_rank_load"] = work.busiest_rank_load
         result["moved_bytes"] = round(case.tokens * work.ranks_per_token * work.row_bytes)
-        result["copy_us"] = self.timer.copy_time_us(case.tokens * (1 + case.top_k) * work.row_bytes)
-        self._release_memory()
-        return measure_dispatcher(work, self.timer, self.args.transport, self.args.timeout)
+        result["copy_us"] = timer.copy_time_us(case.tokens * (1 + case.top_k) * work.row_bytes)
+        recorder.release_memory()
+        figures = measure_dispatcher(work, timer, args.transport, args.timeout)
+        if quantization:
+            figures["fp8_dispatch_us"] = time_saved_dispatch(
+                work, timer, args.transport, args.timeout, quantization
+            )
+        return figures
 
-    def _collective(self, work: Workload, result: Result) -> Figures:
-        return measure_dispatcher(work, self.timer, "collective", self.args.timeout)
+    def deep_ep(case: Case) -> Figures:
+        return measure_deep_ep(Workload(case, team), timer, results[case][OURS]["sms"] or case.sms)
 
-    def _deep_ep(self, work: Workload, result: Result) -> Figures:
-        return measure_deep_ep(work, self.timer, result[OURS]["sms"] or work.case.sms)
+    def collective(case: Case) -> Figures:
+        return measure_dispatcher(Workload(case, team), timer, "collective", args.timeout)
 
-    def _measure_all(self, name: str, measure: Measure, cases: list[Case]) -> bool:
-        """Goes on after a wrong result, but not after an error. True if there was neither."""
-        ok = True
-        for case in cases:
-            result = self.results[case]
-            can_go_on = True
-            try:
-                result[name] = self._measure(measure, case)
-            except StepFailed as failure:
-                result[name] = {"error": str(failure)}
-                ok, can_go_on = False, failure.in_step
-            report.add_ratios(self.report)
-            self._save()
-            if self.team.rank == 0:
-                print(report.progress_line(name, result), file=sys.stderr, flush=True)
-            if not can_go_on:
-                break
-        return ok
+    recorder.measure_all(OURS, ours, results)
+    cases = recorder.cases_with(OURS)
+    if args.against:
+        recorder.measure_all("deep_ep", deep_ep, cases)
+    if not args.no_collective:
+        cases = [case for case in cases if results[case][OURS]["transport"] != "collective"]
+        recorder.measure_all("collective", collective, cases[:1] if args.suite else cases)
 
-    def _measure(self, measure: Measure, case: Case) -> Figures:
-        def step() -> Figures:
-            self._release_memory()
-            return measure(Workload(case, self.team), self.results[case])
 
-        return self.team.attempt(step)
+def _run_low_latency(args: argparse.Namespace, timer: Timer, recorder: Recorder) -> None:
+    team, graph_timer = timer.team, replace(timer, repeat_us=_GRAPH_REPEAT_US)
+    quantization = recorder.report["quantization"] = _quantization(args, QUANTIZATIONS[0])
+    limit = token_limit(args, team.on_gpu)
+    max_tokens = {case: max(case.tokens, limit) for case in recorder.results}
+    for case, count in max_tokens.items():
+        recorder.results[case]["max_tokens"] = count
 
-    def _release_memory(self) -> None:
-        """Ranks that share a GPU cannot use what another's allocator has cached."""
-        self.team.synchronize()
-        if self.team.on_gpu:
-            torch.cuda.empty_cache()
-        self.team.synchronize()
+    def static(mode: str, case: Case) -> Figures:
+        return measure_static_dispatcher(
+            Workload(case, team),
+            graph_timer,
+            mode=mode,
+            max_tokens=max_tokens[case],
+            quantization=quantization,
+            transport=args.transport,
+            timeout=args.timeout,
+        )
 
-    def _save(self) -> None:
-        if self.team.rank == 0 and self.args.output:
-            report.save(self.report, self.args.output)
+    def saved_plan(case: Case) -> Figures:
+        time_us = partial(
+            time_saved_dispatch, Workload(case, team), timer, args.transport, args.timeout
+        )
+        return {"dispatch_us": time_us(None), "fp8_dispatch_us": time_us(quantization)}
+
+    recorder.measure_all(OURS, partial(static, "low_latency"), max_tokens)
+    recorder.measure_all("normal", partial(static, "normal"), max_tokens)
+    first = next(iter(max_tokens))
+    if args.suite and quantization:
+        training = replace(normal_default(team.num_ranks, team.on_gpu), sms=first.sms)
+        recorder.add(training)
+        recorder.measure_all("saved_plan", saved_plan, [training])
+    if args.against:
+        if args.suite:  # its window grows with both E and T
+            max_tokens = {
+                case: count
+                for case, count in max_tokens.items()
+                if count == limit and case.experts == first.experts
+            }
+        rival = LowLatencyRival(team, max_tokens, quantization)
+
+        def deep_ep(case: Case) -> Figures:
+            return rival.measure(Workload(case, team), graph_timer)
+
+        if recorder.measure_all("deep_ep", deep_ep, max_tokens, args.timeout):
+            with deadline(args.timeout):
+                rival.close()
+
+
+def _run_layer(args: argparse.Namespace, timer: Timer, recorder: Recorder) -> None:
+    team, graph_timer = timer.team, replace(timer, repeat_us=_GRAPH_REPEAT_US)
+    model = partial(layer.Model, team=team, transport=args.transport)
+
+    @cache
+    def bytes_per_us() -> float:
+        num_bytes = 1 << (31 if team.on_gpu else 26)  # far more than a cache holds
+        return num_bytes / graph_timer.copy_time_us(num_bytes)
+
+    def training(case: LayerCase) -> Figures:
+        return layer.measure_training(model(case), timer, args.suite, args.profile)
+
+    def decoding(mode: str, case: LayerCase) -> Figures:
+        return layer.measure_decoding(model(case), graph_timer, mode, bytes_per_us())
+
+    def megatron(case: LayerCase) -> Figures:
+        return measure_megatron(model(case), timer, args.profile)
+
+    def profile(case: LayerCase) -> Figures:
+        decoded = [mode for mode in modes if case in recorder.cases_with(f"decoding_{mode}")]
+        return layer.profile(model(case), args.suite, next(iter(decoded), None))
+
+    recorder.measure_all("training", training, recorder.results)
+    cases = recorder.cases_with("training")
+    modes = ("low_latency", "normal") if args.suite else ()
+    for mode in modes:
+        recorder.measure_all(f"decoding_{mode}", partial(decoding, mode), cases)
+    if args.against:
+        recorder.measure_all("megatron", megatron, cases, args.timeout + _COMPILE_SECONDS)
+    if args.profile:  # after all timing, since a profiler leaves its hooks on every launch
+        recorder.measure_all("profile", profile, cases)

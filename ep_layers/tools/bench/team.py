@@ -45,13 +45,13 @@ class Team:
 
     def __init__(self, on_gpu: bool, timeout: float) -> None:
         # Longer than the Dispatcher's timeout, so that its more telling error comes first.
-        patience = timedelta(seconds=timeout + 60)
-        dist.init_process_group("gloo", timeout=patience)
+        self._patience = timedelta(seconds=timeout + 60)
+        dist.init_process_group("gloo", timeout=self._patience)
         self.rank = dist.get_rank()
         self.num_ranks = dist.get_world_size()
         self.on_gpu = on_gpu
         # What is measured gets a group of its own, and cannot get in the way of `gather`.
-        self.group = dist.new_group(backend="gloo", timeout=patience)
+        self.group = self.new_group()
         self.device = torch.device("cpu")
         self.device_mates = [self.rank]  # the ranks that use our GPU
         self.num_device_sms = 0
@@ -77,6 +77,10 @@ class Team:
             self.uses_mps = os.path.exists(os.path.join(pipes, "control"))
             if not self.uses_mps:
                 self.hardware += ", without MPS"
+
+    def new_group(self) -> Any:
+        """All ranks again. Its Dispatchers share no window with those of another group."""
+        return dist.new_group(backend="gloo", timeout=self._patience)
 
     def gather(self, value: Any = None) -> list[Any]:
         """Every rank's value. As the only way the ranks meet, it also spreads failures."""

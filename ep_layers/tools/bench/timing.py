@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,6 @@ from ep_layers.tools.bench.team import Team
 
 Operation = Callable[[], object]
 
-_REPEAT_US = 50_000
 _SLOW_CALL_US = 200_000
 _MIN_ITERATIONS, _MAX_ITERATIONS = 5, 200
 # Calls that the host may queue ahead of the GPU. Each may hold its result's memory until it runs.
@@ -25,6 +24,7 @@ class Timer:
     team: Team
     iterations: int | None
     repeats: int
+    repeat_us: float = 50_000  # how long a repeat takes, where `iterations` is None
 
     def time_us(self, operation: Operation) -> float:
         """The median over repeats of the slowest rank's time for one call, once warmed up."""
@@ -35,11 +35,24 @@ class Timer:
                 single = self._repeat_us(operation, 1, lead_in=False)
             if single > _SLOW_CALL_US:
                 return single
-            wanted = round(_REPEAT_US / max(single, 1))
-            iterations = min(max(wanted, _MIN_ITERATIONS), _MAX_ITERATIONS)
+            iterations = self._fit_iterations(single, _MIN_ITERATIONS)
         return statistics.median(
             self._repeat_us(operation, iterations) for _ in range(self.repeats)
         )
+
+    def rounds_us(self, operations: Mapping[str, Operation]) -> dict[str, list[float]]:
+        """Each operation's time in each round. Taking turns evens out drifting clocks."""
+        iterations = {
+            name: self.iterations or self._fit_iterations(self._repeat_us(operation, 1), 2)
+            for name, operation in operations.items()
+        }
+        times: dict[str, list[float]] = {name: [] for name in operations}
+        order = deque(operations)
+        for _ in range(self.repeats):
+            for name in order:
+                times[name].append(self._repeat_us(operations[name], iterations[name]))
+            order.rotate()
+        return times
 
     def rough_time_us(self, operation: Operation) -> float:
         """One short repeat, for choosing among settings."""
@@ -63,6 +76,9 @@ class Timer:
                 target.copy_(source)
 
         return self.time_us(copy)
+
+    def _fit_iterations(self, call_us: float, least: int) -> int:
+        return min(max(round(self.repeat_us / max(call_us, 1)), least), _MAX_ITERATIONS)
 
     def _repeat_us(self, operation: Operation, iterations: int, lead_in: bool = True) -> float:
         self.team.synchronize()

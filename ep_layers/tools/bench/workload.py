@@ -8,6 +8,8 @@ from ep_layers.tools.bench.cases import DTYPES, Case
 from ep_layers.tools.bench.team import Team, WrongResult
 
 _SKEW = 4
+_BLOCK = 128
+_FP8 = torch.finfo(torch.float8_e4m3fn)
 _CHUNK_ELEMENTS = 1 << 24  # checks go a few rows at a time, to need little memory
 
 
@@ -59,6 +61,8 @@ class Workload:
         ours = ours[experts.flatten()[ours].argsort(stable=True)]
         self._row_tokens = ours // case.top_k
         self._row_weights = weights.flatten()[ours]
+        self._row_experts = experts.flatten()[ours]
+        self.num_rows = len(ours)
 
         visits = torch.zeros(len(owners), team.num_ranks, device=team.device).scatter_(1, owners, 1)
         self.ranks_per_token = int(visits.count_nonzero()) / len(owners)
@@ -84,11 +88,46 @@ class Workload:
             rows[chunk] = self._all_tokens[self._row_tokens[chunk]] * self._row_weights[chunk, None]
         return rows
 
+    def unweighted_outputs(self, alike: bool) -> torch.Tensor:
+        """[N, H] for a weighted combine: each row is its latest token times its expert's factor.
+
+        With `alike`, token 0 stands for all, so the order within an expert does not matter.
+        """
+        tokens = torch.zeros_like(self._row_tokens) if alike else self._row_tokens
+        factors = self._factors(self._row_experts)
+        return (self._all_tokens[tokens] * factors[:, None]).to(self.dtype)
+
     def check_dispatched(self, name: str, rows: torch.Tensor) -> None:
         """The rows of the latest tokens, exactly, by (expert, source rank, token)."""
         self._compare(
             name, rows, len(self._row_tokens), lambda at: self._all_tokens[self._row_tokens[at]]
         )
+
+    def check_quantized(self, name: str, rows: torch.Tensor, scales: torch.Tensor) -> None:
+        """The same rows as e4m3 values and a scale for each block, within that type's rounding."""
+        wanted = [self.num_rows, -(-self.case.hidden // _BLOCK)]
+        if list(scales.shape) != wanted:
+            raise WrongResult(f"{name} gave scales of shape {list(scales.shape)}, not {wanted}")
+        self._compare(
+            name,
+            rows,
+            self.num_rows,
+            lambda at: self._all_tokens[self._row_tokens[at]],
+            rtol=0.51 * _FP8.eps,
+            atol=1e-4,  # its smallest step, at the scale of normally distributed tokens
+            scales=scales,
+        )
+
+    def expected_scales(self, power_of_two: bool) -> torch.Tensor:
+        """[N, blocks]: the scales of the latest tokens' rows."""
+        blocks = self._all_tokens.split(_BLOCK, dim=1)
+        largest = torch.stack([block.abs().amax(dim=1) for block in blocks], dim=1)
+        # On a GPU this multiplies by the reciprocal, whose error float64 keeps out of the result.
+        scales = (largest[self._row_tokens].double() / _FP8.max).float()
+        if power_of_two:
+            mantissas, _ = torch.frexp(scales)
+            scales = torch.where(mantissas == 0.5, scales, scales / mantissas)
+        return scales
 
     def check_weights(self, name: str, weights: torch.Tensor) -> None:
         if not torch.equal(weights, self._row_weights):
@@ -96,14 +135,27 @@ class Workload:
 
     def check_combined(self, name: str, y: torch.Tensor) -> None:
         """The sums of the latest expert outputs, within their roundings."""
-        total_weights = self.topk_weights.sum(dim=1, keepdim=True)
+        self._check_sums(name, y, self._own_tokens(), self.topk_weights)
+
+    def check_weighted(self, name: str, y: torch.Tensor, alike: bool) -> None:
+        """The weighted sums of `unweighted_outputs(alike)`."""
+        tokens = self._all_tokens[0].expand(self.case.tokens, -1) if alike else self._own_tokens()
+        self._check_sums(name, y, tokens, self.topk_weights * self._factors(self.topk_idx))
+
+    def _factors(self, experts: torch.Tensor) -> torch.Tensor:
+        return 1 + experts / self.case.experts
+
+    def _check_sums(
+        self, name: str, y: torch.Tensor, tokens: torch.Tensor, weights: torch.Tensor
+    ) -> None:
+        total_weights = weights.sum(dim=1, keepdim=True)
         # A token's terms have one sign, so its three roundings bound the relative error.
         limits = torch.finfo(self.dtype)
         self._compare(
             name,
             y,
             self.case.tokens,
-            lambda at: self._own_tokens()[at] * total_weights[at],
+            lambda at: tokens[at] * total_weights[at],
             rtol=2 * limits.eps + self.case.top_k * torch.finfo(torch.float32).eps,
             atol=self.case.top_k * limits.eps * limits.tiny,
         )
@@ -123,14 +175,18 @@ class Workload:
         expected: Callable[[slice], torch.Tensor],
         rtol: float = 0,
         atol: float = 0,
+        scales: torch.Tensor | None = None,
     ) -> None:
+        dtype = self.dtype if scales is None else torch.float8_e4m3fn
         shape = [num_rows, self.case.hidden]
-        if list(actual.shape) != shape or actual.dtype != self.dtype:
+        if list(actual.shape) != shape or actual.dtype != dtype:
             raise WrongResult(
-                f"{name} gave {actual.dtype} {list(actual.shape)}, not {self.dtype} {shape}"
+                f"{name} gave {actual.dtype} {list(actual.shape)}, not {dtype} {shape}"
             )
         for chunk in self._chunks(num_rows):
             got, wanted = actual[chunk].float(), expected(chunk).float()
+            if scales is not None:
+                got *= scales[chunk].repeat_interleave(_BLOCK, dim=1)[:, : self.case.hidden]
             is_right = (got - wanted).abs() <= atol + rtol * wanted.abs()
             if not is_right.all():
                 row, column = divmod(int(is_right.flatten().byte().argmin()), self.case.hidden)

@@ -1,39 +1,13 @@
-"""A benchmark's report: its JSON, the ratios in it, and its text."""
+"""The ratios and the text of a normal-mode report."""
 
-import json
-import os
-import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ep_layers.tools.bench.cases import Case
-
-VERSION = 1
-OURS = "ep_layers"
-
-Figures = dict[str, Any]  # of one implementation on one case
-Result = dict[str, Any]  # of one case
-Report = dict[str, Any]
+from ep_layers.tools.bench.report.common import MIB, OURS, Figures, Page, Report, Result, problem
 
 _IMPLEMENTATIONS = (OURS, "deep_ep", "collective")
 _OPERATIONS = ("dispatch", "combine")
-_MIB = 1 << 20
-
-
-def new_report(hardware: str, num_ranks: int, results: list[Result]) -> Report:
-    import torch
-
-    return {
-        "version": VERSION,
-        "benchmark": "normal",
-        "hardware": hardware,
-        "ranks": num_ranks,
-        "torch": str(torch.__version__),
-        "ok": False,
-        "results": results,
-        "growth": [],
-    }
 
 
 def add_ratios(report: Report) -> None:
@@ -51,6 +25,8 @@ def add_ratios(report: Report) -> None:
             if "planned_dispatch_us" in figures:
                 ratio = figures["planned_dispatch_us"] / figures["dispatch_us"]
                 figures["planning_overhead"] = ratio - 1
+            if "fp8_dispatch_us" in figures:
+                figures["fp8_over_plain"] = figures["fp8_dispatch_us"] / figures["dispatch_us"]
     report["growth"] = _growth(report["results"])
 
 
@@ -82,67 +58,38 @@ def _growth(results: list[Result]) -> list[dict[str, Any]]:
     return entries
 
 
-def save(report: Report, path: Path) -> None:
-    """Replace the file in one step, so that a crash leaves its last whole version."""
-    path = path.resolve()
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    partial.write_text(json.dumps(report, indent=2) + "\n")
-    partial.replace(path)
+def describe_case(result: Result) -> str:
+    return str(Case(**result["case"]))
 
 
-def progress_line(name: str, result: Result) -> str:
+def summarize(name: str, result: Result) -> str:
     figures = result[name]
-    outcome = _problem(figures) or (
+    return (
         f"dispatch {figures['dispatch_us']:.0f} us, combine {figures['combine_us']:.0f} us, "
         f"copy {result['copy_us']:.0f} us"
     )
-    return f"{Case(**result['case'])}, {name}: {outcome}"
 
 
-def _problem(figures: Figures) -> str | None:
-    if "error" in figures:
-        return f"FAILED: {figures['error']}"
-    return f"skipped: {figures['skipped']}" if "skipped" in figures else None
-
-
-def print_report(report: Report, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(report, indent=2), flush=True)
-        return
-    from rich.console import Console
-    from rich.table import Table
-
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 120)
-    console.print(f"{report['hardware']}, PyTorch {report['torch']}")
-    console.print("Times are in us for all ranks, on a saved plan. Pairs are dispatch, combine.")
+def print_results(page: Page, report: Report) -> None:
+    page.line("Times are in us for all ranks, on a saved plan. Pairs are dispatch, combine.")
     for result in report["results"]:
-        heading = f"\n{Case(**result['case'])}"
+        heading = describe_case(result)
         if OURS not in result:
-            console.print(f"{heading}: not measured")
+            page.line(f"\n{heading}: not measured")
             continue
         if rows := _table_rows(result):
-            console.print(f"{heading}: copy time {result['copy_us']:.0f} us", style="bold")
-            columns = list(dict.fromkeys(column for row in rows for column in row))
-            table = Table(*columns, box=None, header_style="dim")
-            for column in table.columns[1:]:
-                column.justify = "right"
-            for row in rows:
-                table.add_row(*(row.get(column, "") for column in columns))
-            console.print(table)
-        else:
-            console.print(heading, style="bold")
+            heading += f": copy time {result['copy_us']:.0f} us"
+        page.table(heading, rows)
         for name in _IMPLEMENTATIONS:
-            if problem := _problem(result.get(name, {})):
-                console.print(f" {name} {problem}")
+            if text := problem(result.get(name, {})):
+                page.line(f" {name} {text}")
     for entry in report["growth"]:
         factors = ", ".join(
             f"{key.replace('_', ' ')} {entry[key]:.2f}x"
             for key in (*_OPERATIONS, "planned_dispatch", "memory")
             if key in entry
         )
-        console.print(f"\nFrom {Case(**entry['case'])} to T={entry['to_tokens']}: {factors}")
-    if not report["ok"]:
-        console.print("\nThis run failed or was stopped; the figures above passed their checks.")
+        page.line(f"\nFrom {Case(**entry['case'])} to T={entry['to_tokens']}: {factors}")
 
 
 def _table_rows(result: Result) -> list[dict[str, str]]:
@@ -165,9 +112,11 @@ def _table_rows(result: Result) -> list[dict[str, str]]:
             row["with planning"] = (
                 f"{figures['planned_dispatch_us']:.0f} ({figures['planning_overhead']:+.0%})"
             )
+        if "fp8_dispatch_us" in figures:
+            row["as FP8"] = f"{figures['fp8_dispatch_us']:.0f} ({figures['fp8_over_plain']:.2f})"
         for column, key in (("window MiB", "window_bytes"), ("peak MiB", "peak_bytes")):
             if figures.get(key):
-                row[column] = f"{figures[key] / _MIB:.0f}"
+                row[column] = f"{figures[key] / MIB:.0f}"
         if name != OURS:
             row["/ ours"] = pair(figures, "over_ours", 2)
         rows.append(row)

@@ -1,0 +1,94 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ep_layers.tools.bench import report
+from ep_layers.tools.bench.cases import LayerCase
+from ep_layers.tools.bench.layer import Model, check_close
+from ep_layers.tools.bench.team import WrongResult
+from ep_layers.tools.bench.timing import Timer
+from tests.tools.commands import EP_LAYERS, python
+
+BENCH = (*EP_LAYERS, "bench", "--layer", "--suite", "--profile", "--json", "--iterations", 1)
+CASE = LayerCase("small", tokens=64, hidden=16, width=8, experts=8, top_k=4, dtype="fp32")
+CPU_TEAM = SimpleNamespace(
+    device="cpu", on_gpu=False, synchronize=lambda: None, gather=lambda value: [value]
+)
+
+
+def test_the_suite_runs_on_cpu(capsys):
+    out, _ = python(*BENCH, "--device", "cpu", "--tokens", 32, "--repeats", 3)
+    got = json.loads(out)
+    [result] = got["results"]
+    assert (got["benchmark"], got["ranks"], got["ok"]) == ("layer", 1, True)
+    assert tuple(result["case"].values()) == ("small", 32, 64, 32, 8, 2, "bf16")
+    training = result["training"]
+    assert " ".join(training) == "bmm ep_layers unfused recompute even_routes skewed_routes"
+    for figures in training.values():
+        assert figures["step_us"] == sorted(figures["rounds_us"])[1]
+        assert figures["over_bmm"] == figures["step_us"] / training["bmm"]["step_us"]
+        assert figures["host_us"] > 0
+    for mode in "low_latency", "normal":
+        one, _, many = result[f"decoding_{mode}"]["steps"]
+        assert [(step["tokens"], step["experts_hit"]) for step in (one, many)] == [(1, 2), (128, 8)]
+        assert many["read_us"] == pytest.approx(4 * one["read_us"])
+    assert {kernel["name"]: kernel["calls"] for kernel in result["profile"]["bmm"]}[
+        "aten::bmm"
+    ] == 6
+
+    result["megatron"] = {"dispatcher": "alltoall", "step_us": 7770, "rounds_us": [7770]}
+    result["megatron"] |= {"our_step_us": 1000, "kept_bytes": 3 << 29}
+    report.add_ratios(got)
+    report.print_report(got, as_json=False)
+    lines = capsys.readouterr().out.splitlines()
+    [rival] = [line.split() for line in lines if "megatron (alltoall)" in line]
+    assert rival[-2:] == ["1.500", "7.77"]
+    assert sum("Profile of" in line for line in lines) == len(result["profile"])
+
+
+def test_bmm_does_the_arithmetic_of_a_step():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    products = Model(CASE, CPU_TEAM, "auto").products()
+    with FlopCounterMode(display=False) as counter:
+        products()
+    assert counter.get_total_flops() == 18 * CASE.tokens * CASE.top_k * CASE.hidden * CASE.width
+
+
+def test_skewed_routes_give_one_expert_half_the_rows():
+    topk_idx, _ = Model(CASE, CPU_TEAM, "auto").routes(skewed=True)
+    assert (topk_idx == 0).float().mean() == 0.5
+
+
+def test_the_check_covers_the_output_and_every_gradient():
+    model = Model(CASE, CPU_TEAM, "auto")
+    results, references = model.training(model.layer())(), model.training(model.plain)()
+    assert len(results) == 5
+    check_close("layer", results, references)
+    for number, result in enumerate(results):
+        for wrong in (result * 1.05, result * torch.nan, result[1:]):
+            with pytest.raises(WrongResult):
+                check_close("layer", [*results[:number], wrong, *results[number + 1 :]], references)
+
+
+def test_contenders_take_turns_in_a_rotating_order():
+    calls = []
+    operations = {name: lambda name=name: calls.append(name) for name in "abc"}
+    Timer(CPU_TEAM, iterations=1, repeats=3).rounds_us(operations)
+    assert "".join(calls[::2]) == "abc" + "cab" + "bca"
+
+
+@pytest.mark.gpu
+def test_memory_and_kernels_are_measured_on_a_gpu():
+    sizes = ("--shape", "small", "--tokens", 1024, "--hidden", 512, "--width", 256)
+    out, _ = python(*BENCH, *sizes, "--repeats", 1)
+    [result] = json.loads(out)["results"]
+    ours, recompute = (
+        result["training"][name]["kept_bytes"] for name in ("ep_layers", "recompute")
+    )
+    x_bytes = 1024 * 512 * 2
+    assert ours >= 4 * x_bytes, out  # two copies of x, and as much in pre-activations
+    assert recompute <= ours - x_bytes, out
+    assert all(result["profile"].values()), out

@@ -1,0 +1,113 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ep_layers.tools.bench import report
+from ep_layers.tools.bench.team import WrongResult
+from tests.tools.commands import EP_LAYERS, python
+from tests.tools.test_bench import CASE, QUICK, one_rank_workload
+
+BENCH = (*EP_LAYERS, "bench", "--mode", "low_latency", "--json", *QUICK)
+OPERATIONS = ("dispatch", "combine", "pair")
+
+HANGING_RIVAL = """
+import argparse, sys, time
+from ep_layers.tools.bench import command, run
+from ep_layers.tools.bench.cases import list_cases
+
+run.LowLatencyRival.measure = lambda *args: time.sleep(3600)
+parser = argparse.ArgumentParser()
+command.add_arguments(parser)
+args = parser.parse_args()
+sys.exit(run.run_rank(args, list_cases(args, 1, on_gpu=False), on_gpu=False))
+"""
+
+
+def test_the_suite_runs_on_cpu(capsys):
+    out, err = python(*BENCH, "--device", "cpu", "--suite", "--max-tokens", 4)
+    got = json.loads(out)
+    assert (got["benchmark"], got["ok"]) == ("low_latency", True)
+    *results, last = got["results"]
+    sizes = [(r["case"]["tokens"], r["max_tokens"], r["case"]["experts"]) for r in results]
+    assert sizes == [(1, 4, 8), (4, 4, 8), (4, 4, 32), (8, 8, 8), (16, 16, 8), (32, 32, 8)]
+    for result in results:
+        ours, normal = result["ep_layers"], result["normal"]
+        for name in OPERATIONS:
+            assert ours[f"hooked_{name}_us"] > 0
+            assert normal[f"{name}_over_ours"] == normal[f"{name}_us"] / ours[f"{name}_us"]
+    saved = last["saved_plan"]
+    assert saved["fp8_over_plain"] == saved["fp8_dispatch_us"] / saved["dispatch_us"]
+    assert err.count("ep_layers: dispatch") == len(results)
+
+    report.print_report(got, as_json=False)
+    text = capsys.readouterr().out
+    assert text.count("start + hook") == len(results)
+    assert f"as FP8 {saved['fp8_dispatch_us']:.0f} us" in text
+
+
+def test_a_hanging_rival_leaves_our_figures(tmp_path):
+    script, output = tmp_path / "script.py", tmp_path / "report.json"
+    script.write_text(HANGING_RIVAL)
+    options = ("--mode=low_latency", "--tokens=2", "--against=deep_ep", "--timeout=1", *QUICK)
+    python(*EP_LAYERS, "launch", "--device=cpu", script, *options, "--output", output, status=1)
+    got = json.loads(output.read_text())
+    [result] = got["results"]
+    assert not got["ok"]
+    assert result["ep_layers"]["pair_us"] > 0
+    assert result["deep_ep"] == {"error": "the run ended here"}
+
+
+def sorted_routes(work):
+    """Each row's token and k."""
+    order = work.topk_idx.flatten().argsort(stable=True)
+    return order // work.case.top_k, order % work.case.top_k
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_the_fp8_check_tells_right_rows_from_wrong(power_of_two):
+    work = one_rank_workload(replace(CASE, hidden=200))
+    blocks = work.new_tokens()[sorted_routes(work)[0]].float().split(128, dim=1)
+    scales = torch.stack([block.abs().amax(dim=1) / 448 for block in blocks], dim=1)
+    if power_of_two:
+        scales = scales.log2().ceil().exp2()
+    values = torch.cat([block / scales[:, [n]] for n, block in enumerate(blocks)], dim=1)
+    rows = values.to(torch.float8_e4m3fn)
+
+    torch.testing.assert_close(work.expected_scales(power_of_two), scales, rtol=1e-6, atol=0)
+    work.check_quantized("dispatch", rows, scales)
+    for wrong in (
+        (rows, scales * 1.1),
+        (rows, scales[:, :1]),
+        (values.roll(1, 0).to(rows.dtype), scales),
+        (values.bfloat16(), scales),
+    ):
+        with pytest.raises(WrongResult):
+            work.check_quantized("dispatch", *wrong)
+
+
+@pytest.mark.parametrize("alike", [False, True])
+def test_the_weighted_check_notices_misplaced_weights(alike):
+    work = one_rank_workload(CASE)
+    tokens, ks = sorted_routes(work)
+    work.new_tokens()
+    rows = work.unweighted_outputs(alike)
+
+    def combine(weights):
+        terms = rows * weights[tokens, ks, None]
+        return torch.zeros(CASE.tokens, CASE.hidden).index_add(0, tokens, terms).to(rows.dtype)
+
+    work.check_weighted("combine", combine(work.topk_weights), alike)
+    with pytest.raises(WrongResult):
+        work.check_weighted("combine", combine(work.topk_weights.roll(1, 1)), alike)
+
+
+@pytest.mark.gpu
+def test_the_peer_kernels_are_measured_under_graphs():
+    options = ("--ranks", 2, "--transport", "peer", "--tokens", 16, "--hidden", 512, "--sms", 4)
+    out, err = python(*BENCH, *options, "--timeout", 20)
+    [result] = json.loads(out)["results"]
+    for figures in result["ep_layers"], result["normal"]:
+        assert (figures["transport"], figures["sms"]) == ("peer", 4), out + err
+        assert figures["window_bytes"] >= 128 * 512, out
