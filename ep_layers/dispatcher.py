@@ -300,10 +300,7 @@ class Dispatcher:
         options = self._link.options
         if options.max_recv_rows is not None:
             return options.max_recv_rows
-        # At worst every route comes here: a token may name one expert K times.
-        alignment = options.expert_alignment
-        worst = self.num_ranks * options.group_max_tokens * top_k
-        return (worst + self.num_local_experts * (alignment - 1)) // alignment * alignment
+        return options.worst_rows(self.num_ranks, top_k)
 
     def _raise_now(self, transport: Transport | None, header: Header, fault: EPError) -> NoReturn:
         """For a call that cannot have a result. The other ranks learn of it from the header."""

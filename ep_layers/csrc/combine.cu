@@ -88,7 +88,7 @@ __device__ bool receive(const CombineArgs& args, uint64_t sequence, Buffer& buff
                 static_cast<int>(row_bytes)},
                min(batch, plan.num_tokens - ticket * batch));
   }
-  buffer.drain();
+  buffer.finish();
   return true;
 }
 

@@ -130,7 +130,7 @@ __device__ bool receive(const DispatchArgs& args, uint64_t sequence, Buffer& buf
   if constexpr (std::is_void_v<T>) {
     buffer.acquire();
     pull(RowCopier(buffer, args.output.rows, num_visits, wire_bytes), describe);
-    buffer.drain();
+    buffer.finish();
   } else {
     with_piece<T, 112, false>(op.header, [&](auto empty) {
       pull(PieceTickets(empty, num_visits), [&](auto& piece, int visit, int index) {

@@ -93,7 +93,7 @@ __device__ void receive(const CombineArgs& args, const Slot& slot, Verdict verdi
   sum_share(summer, row_bytes, plan.num_tokens, blockIdx.x, [&](int token) {
     return Sum{args.y + token * row_bytes, plan.terms + token * plan.top_k, plan.top_k};
   });
-  buffer.drain();
+  buffer.finish();
 }
 
 template <typename T>

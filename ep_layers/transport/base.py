@@ -33,12 +33,19 @@ class Options:
     # Settled when the ranks first meet.
     number: int = 0  # the same for this Dispatcher on every rank
     group_max_tokens: int = 0  # the largest max_tokens_per_rank of any rank
+    group_min_rows: int = 0  # the smallest max_recv_rows of any rank
     use_tma: bool = True
 
     @property
     def static(self) -> bool:
         """Whether N is known beforehand, so that the host never waits."""
         return self.max_recv_rows is not None or self.mode == "low_latency"
+
+    def worst_rows(self, num_ranks: int, top_k: int) -> int:
+        """N if every route comes to one rank: a token may name one expert K times."""
+        alignment = self.expert_alignment
+        padding = self.num_experts // num_ranks * (alignment - 1)
+        return (num_ranks * self.group_max_tokens * top_k + padding) // alignment * alignment
 
     @property
     def encoding(self) -> int:

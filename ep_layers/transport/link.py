@@ -81,6 +81,7 @@ class Link:
             "x": shown,
             "device": device and device.type,
             "max_tokens": options.max_tokens_per_rank or 0,
+            "max_rows": options.max_recv_rows or 0,
             "float64": dtype == torch.float64,
         }
         offers = meeting.exchange(offer, options.timeout)
@@ -99,6 +100,7 @@ class Link:
             options,
             number=meeting.number,
             group_max_tokens=max(offer["max_tokens"] for offer in offers),
+            group_min_rows=min(offer["max_rows"] for offer in offers),
             use_tma=os.environ.get("EP_LAYERS_DISABLE_TMA", "0") in ("", "0"),
         )
         return transport

@@ -35,6 +35,13 @@ class _Receive:
     def is_pending(self) -> bool:
         return self._launch is not None
 
+    def abandon(self) -> None:
+        """The hook is gone, and a graph replay would not know to complete its call."""
+        if self.may_run_unasked():
+            self.run()
+        elif self._captured:  # its capture has ended
+            self.cancel()
+
     def may_run_unasked(self) -> bool:
         """A graph must not gain, or lose, half of a call behind the caller's back."""
         return self._captured == torch.cuda.is_current_stream_capturing()
@@ -52,8 +59,8 @@ class _Receive:
 
 
 class _Hook(Generic[T]):
-    def __init__(self, receive: _Receive, result: T) -> None:
-        self._receive, self._result = receive, result
+    def __init__(self, receive: _Receive, result: T, tensors: list[torch.Tensor]) -> None:
+        self._receive, self._result, self._tensors = receive, result, tensors
 
     def __call__(self) -> T:
         receive = self._receive
@@ -61,12 +68,13 @@ class _Hook(Generic[T]):
         stream = torch.cuda.current_stream(receive.stream.device)
         if stream != receive.stream:  # a later start has run it, on another stream
             stream.wait_stream(receive.stream)
+            for tensor in self._tensors:
+                tensor.record_stream(stream)
         return self._result
 
     def __del__(self) -> None:
-        # A graph replay would not know to complete a call whose hook was dropped.
-        if self._receive.is_pending and self._receive.may_run_unasked():
-            self._receive.run()
+        if self._receive.is_pending:
+            self._receive.abandon()
 
 
 class LowLatencyTransport(MappedTransport):
@@ -138,11 +146,12 @@ class LowLatencyTransport(MappedTransport):
             options.timeout,
             wait=False,
         )
+        results = transfer.take_results()
         receive = _Receive(lambda stream: launch(stream, native.RECEIVE, 0, saved), transfer)
         self._recent.append(receive)
         if whole:
             receive.cancel()
-        return _Hook(receive, result)
+        return _Hook(receive, result, results)
 
     def _complete(self, keep: int) -> None:
         """Launch the second half of all but the last `keep` calls."""

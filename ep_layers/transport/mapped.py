@@ -85,8 +85,9 @@ class MappedTransport(Transport):
         return self._channel.window_bytes
 
     def pick_num_sms(self, requested: int | None) -> int:
-        # With one rank, or in low-latency mode, no compute runs beside our kernels.
-        default = self._max_sms if self._num_ranks == 1 or self.low_latency else _DEFAULT_SMS
+        default = self._max_sms if self._num_ranks == 1 else _DEFAULT_SMS
+        if self.low_latency:  # no compute runs beside it, but another group's kernel may have to
+            default = max(default, self._max_sms // 2)
         return min(requested or default, self._max_sms)
 
     @abc.abstractmethod
@@ -212,9 +213,9 @@ class MappedTransport(Transport):
         output = self._native.Output(
             *map(address, (rows, weights, scales)), torch.is_grad_enabled()
         )
-        kernel = self._dispatch_kernel(
-            new.routing, new.x, output, options.max_recv_rows is not None
-        )
+        worst = options.worst_rows(self._num_ranks, header.top_k)
+        may_overflow = options.max_recv_rows is not None and options.group_min_rows < worst
+        kernel = self._dispatch_kernel(new.routing, new.x, output, may_overflow)
         return Dispatched(rows, weights, new.counts, counts_cpu, new.offsets, plan, scales), kernel
 
     def _new_rows(

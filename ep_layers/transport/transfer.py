@@ -12,6 +12,7 @@ class Transfer:
 
     def __init__(self, device: torch.device, kernel_stream: torch.cuda.Stream) -> None:
         self._tensors: list[torch.Tensor] = []
+        self._results: list[torch.Tensor] = []
         self._device, self._kernel_stream = device, kernel_stream
         self.origin = torch.cuda.current_stream(device)
 
@@ -26,14 +27,20 @@ class Transfer:
     def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self._device)
         self._tensors.append(tensor)
+        self._results.append(tensor)
         return tensor
+
+    def take_results(self) -> list[torch.Tensor]:
+        """The tensors made by `new`."""
+        results, self._results = self._results, []
+        return results
 
     def release(self, stream: torch.cuda.Stream) -> None:
         """`stream` is now behind the transfer's last kernel."""
         if stream != self.origin:
             for tensor in self._tensors:
                 tensor.record_stream(stream)
-        self._tensors = []
+        self._tensors, self._results = [], []
 
     def __del__(self) -> None:
         if self._tensors:

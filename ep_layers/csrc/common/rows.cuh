@@ -20,7 +20,7 @@ class Buffer {
     data_ = buffers + warp_idx() * bytes;
     barrier_ = &barriers[warp_idx()];
     if (lane_idx() == 0) barrier_init(barrier_, 32);
-    fence_proxy();
+    fence_proxy_shared();
     __syncwarp();
 #endif
   }
@@ -34,7 +34,14 @@ class Buffer {
 #endif
   }
 
-  // Before a flag, or the end of the kernel: this thread's bulk stores have landed in full.
+  // Before the end of the kernel, which frees the buffer.
+  __device__ void finish() const {
+#if EP_HAS_TMA
+    bulk_wait();
+#endif
+  }
+
+  // Before a flag: this thread's bulk stores have landed in full.
   __device__ void drain() const {
 #if EP_HAS_TMA
     bulk_wait();

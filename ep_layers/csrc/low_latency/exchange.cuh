@@ -60,12 +60,19 @@ __device__ Slot send_by_shares(const Channel& channel, uint64_t* saved_sequence,
     }
     __syncthreads();
   }
-  // Warp 0 goes on to wait meanwhile.
-  if (threadIdx.x == 32 && add_acquire_release_gpu(&own->progress.num_exited, 1) == gridDim.x - 1) {
-    phase.next = phase.done = own->progress.num_exited = 0;
-    own->sequence = slot.sequence;
-  }
   return slot;
+}
+
+// For the whole block, at any time after send_by_shares: the last block clears the tickets and
+// counts the operation. The last warp does it, which has the least other work.
+__device__ inline void close_send(const Channel& channel, uint64_t sequence) {
+  Control* own = channel.own();
+  Progress& progress = own->progress;
+  if (threadIdx.x == kNumThreads - 1 &&
+      add_acquire_release_gpu(&progress.num_exited, 1) == gridDim.x - 1) {
+    progress.send.next = progress.send.done = progress.num_exited = 0;
+    own->sequence = sequence;
+  }
 }
 
 // For the whole block: runs the halves named by op.steps. receive(slot, verdict) is called once
@@ -79,7 +86,7 @@ __device__ void exchange(const Operation& op, Send send, Receive receive) {
   Verdict verdict = kProceed;
   if (op.steps & kSend) {
     slot = send_by_shares(channel, op.saved_sequence, send);
-    if (!(op.steps & kReceive)) return;
+    if (!(op.steps & kReceive)) return close_send(channel, slot.sequence);
   } else {
     slot = {*op.saved_sequence, own->window};
     // A graph has replayed since the start, and peers may have reused the slot.
@@ -90,6 +97,7 @@ __device__ void exchange(const Operation& op, Send send, Receive receive) {
     verdict = kPeerMissing;
   }
   receive(slot, verdict);
+  if (op.steps & kSend) close_send(channel, slot.sequence);
 }
 
 // For the whole block: every block draws the verdict, and one of them tells the host.

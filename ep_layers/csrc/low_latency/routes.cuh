@@ -129,7 +129,7 @@ class RowLayout {
         for (int sender = 0; local < num_local_ && sender < num_ranks; ++sender) {
           total += starts_[sender * num_local_ + local];
         }
-        const int padded = round_up(int64_t{total}, int64_t{op_.plan.alignment});
+        const int padded = round_up<uint32_t>(total, op_.plan.alignment);
         const int padded_end = num_rows + inclusive_sum(padded);
         num_rows = __shfl_sync(kAllLanes, padded_end, 31);
         if (local >= num_local_) continue;
