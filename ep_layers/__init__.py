@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ep_layers.modules.router import Routing
     from ep_layers.plan import Dispatched, Plan
     from ep_layers.training.ddp import prepare_ddp
+    from ep_layers.training.expert_bias import update_expert_bias
     from ep_layers.training.model import check, router_stats, set_aux_loss_scale, use_dispatcher
     from ep_layers.training.optimizer import clip_grad_norm_, prepare_optimizer
 
@@ -31,6 +32,7 @@ __all__ = [
     "prepare_optimizer",
     "router_stats",
     "set_aux_loss_scale",
+    "update_expert_bias",
     "use_dispatcher",
 ]
 
@@ -41,6 +43,7 @@ _MODULES = {
     "modules.router": ["Routing"],
     "plan": ["Dispatched", "Plan"],
     "training.ddp": ["prepare_ddp"],
+    "training.expert_bias": ["update_expert_bias"],
     "training.model": ["check", "router_stats", "set_aux_loss_scale", "use_dispatcher"],
     "training.optimizer": ["clip_grad_norm_", "prepare_optimizer"],
 }

@@ -40,6 +40,7 @@ RECIPE = {
     "lr": (5e-3, "peak learning rate"),
     "seed": (0, "seed of the weights, batches and sample"),
 }
+FUSED = {"auto": None, "on": True, "off": False}
 WARMUP_STEPS = 30
 SAMPLE_BYTES = 160
 IGNORED = -100
@@ -74,6 +75,7 @@ def parse_arguments(argv=None):
     add("--save-every", type=number(int, 1), default=100, metavar="N", help="steps (100)")
     add("--resume", type=path, metavar="FOLDER", help="go on from this checkpoint")
     add("--transport", choices=["auto", "peer", "collective"], default="auto")
+    add("--fused", choices=FUSED, default="auto", help="the router's and experts' kernels (auto)")
     add("--ep-size", type=number(int, 1), metavar="N", help="ranks that share the experts (all)")
     for name, (default, meaning) in (MODEL | RECIPE).items():
         kind = number(type(default), 0 if name in ("seed", "lr") else 1)
@@ -183,6 +185,7 @@ def build(job, args):
         ep_group=ep_group,
         aux_loss_coeff=1e-2,
         z_loss_coeff=1e-3,
+        fused=FUSED[args.fused],
         transport=args.transport,
     ).to(job.device)
     parallel = model

@@ -22,9 +22,59 @@ def require_coefficient(name: str, value: Any) -> None:
         raise InvalidInput(f"{name} is {value!r}, but must be a finite number of at least 0")
 
 
+def require_positive(name: str, value: Any) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) < math.inf
+    ):
+        raise InvalidInput(f"{name} is {value!r}, but must be a finite number above 0")
+
+
+def require_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise InvalidInput(f"{name} is {value!r}, but must be True or False")
+
+
 def require_dtype(dtype: Any) -> None:
     if dtype is not None and dtype not in _FLOATS:
         raise InvalidInput(f"dtype is {dtype!r}, but must be one of {list(_FLOATS)}")
+
+
+def require_shared_expert(width: Any, gate: Any) -> None:
+    require_flag("shared_gate", gate)
+    if width is not None:
+        require_size("shared_ffn_hidden_size", width)
+    elif gate:
+        raise InvalidInput("shared_gate needs a shared expert; set shared_ffn_hidden_size")
+
+
+def require_experts(experts: Any, fused: Any, expert_sms: Any, recompute_dispatch: Any) -> None:
+    if fused is not None and not isinstance(fused, bool):
+        raise InvalidInput(f"fused is {fused!r}, but must be True, False or None")
+    if expert_sms is not None:
+        require_size("expert_sms", expert_sms)
+    require_flag("recompute_dispatch", recompute_dispatch)
+    if experts is None:
+        return
+    named = isinstance(experts, str) and experts == "transformer_engine"
+    if not named and not isinstance(experts, torch.nn.Module):
+        raise InvalidInput(
+            f"experts is {experts!r}, but must be None, 'transformer_engine' or a torch.nn.Module"
+        )
+    for name, value in ("expert_sms", expert_sms), ("recompute_dispatch", recompute_dispatch):
+        if value:
+            raise InvalidInput(f"{name} is for the layer's own experts; leave it or experts= out")
+
+
+def require_dispatcher(dispatcher: Any, options: dict[str, Any]) -> None:
+    if dispatcher is not None and options:
+        raise InvalidInput(
+            f"{', '.join(options)} cannot be given with dispatcher=; "
+            "set such options on that Dispatcher"
+        )
+    if options.get("dequantize") is False or getattr(dispatcher, "dequantize", True) is False:
+        raise InvalidInput("the layer's experts take no scales; leave dequantize=True")
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -35,23 +85,31 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
     return weight.dtype
 
 
-def call_problem(
-    weight: Tensor, x: Any, topk_idx: Any, topk_weights: Any, padding_mask: Any, **callbacks: Any
+def router_problem(
+    weight: Tensor, x: Any, topk_idx: Any, dtypes: tuple[torch.dtype, ...] = _FLOATS
 ) -> str | None:
-    """What is wrong with a call to the layer that owns `weight` [E/R, 2I, H], if anything."""
-    dtype = compute_dtype(weight)
-    casts = dtype != torch.float64 and torch.is_autocast_enabled(weight.device.type)
-    if problem := _tensor_problem("x", x, _FLOATS[:3] if casts else (dtype,), weight.device):
+    """What is wrong with a call to the router that owns `weight` [E, H], if anything."""
+    if problem := _tensor_problem("x", x, dtypes, weight.device):
         return problem
     if x.shape[-1:] != weight.shape[-1:]:
         return f"x has shape {list(x.shape)}, but must end in hidden_size, {weight.shape[-1]}"
-    tokens = list(x.shape[:-1])
-
     if topk_idx is not None:
         if problem := _tensor_problem("topk_idx", topk_idx, (torch.int32, torch.int64), x.device):
             return problem
+        tokens = list(x.shape[:-1])
         if topk_idx.dim() == 0 or list(topk_idx.shape[:-1]) != tokens or not topk_idx.shape[-1]:
             return f"topk_idx has shape {list(topk_idx.shape)}, but must be {tokens} + [K], K >= 1"
+    return None
+
+
+def call_problem(
+    weight: Tensor, x: Any, topk_idx: Any, topk_weights: Any, padding_mask: Any, **callbacks: Any
+) -> str | None:
+    """What is wrong with a call to a layer, if anything. `weight` [..., H] is one of its own."""
+    dtype = compute_dtype(weight)
+    casts = dtype != torch.float64 and torch.is_autocast_enabled(weight.device.type)
+    if problem := router_problem(weight, x, topk_idx, _FLOATS[:3] if casts else (dtype,)):
+        return problem
     if topk_weights is not None:
         if topk_idx is None:
             return "topk_weights was given without topk_idx; pass both"
@@ -65,7 +123,7 @@ def call_problem(
     if padding_mask is not None:
         if problem := _tensor_problem("padding_mask", padding_mask, (torch.bool,), x.device):
             return problem
-        if list(padding_mask.shape) != tokens:
+        if list(padding_mask.shape) != (tokens := list(x.shape[:-1])):
             return f"padding_mask has shape {list(padding_mask.shape)}, but must be {tokens}"
     for name, callback in callbacks.items():
         if callback is not None and not callable(callback):

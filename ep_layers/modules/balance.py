@@ -1,9 +1,15 @@
-"""The router's auxiliary losses, and the statistics that a layer keeps of them and its loads."""
+"""The router's auxiliary losses, dropping, and the statistics that a layer keeps of them."""
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ep_layers.modules import arguments
+
+LOSSES = ("aux_loss", "seq_aux_loss", "z_loss")
 
 
 def in_recompute() -> bool:
@@ -11,89 +17,140 @@ def in_recompute() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-class Balance:
-    """One layer's balance loss, z loss and running totals.
+@dataclass(slots=True)
+class Totals:
+    """Running sums. They only change in place, so a replayed CUDA graph adds to them too.
 
-    The totals are not buffers, since DDP would overwrite those with rank 0's and `.to(dtype)`
-    would round them. They only change in place, so a replayed CUDA graph adds to them too.
+    They are not buffers, since DDP would overwrite those with rank 0's and `.to(dtype)` would
+    round them.
     """
 
-    def __init__(self, num_experts: int, aux_loss_coeff: float, z_loss_coeff: float) -> None:
+    loads: Tensor  # [2, E] int64: since the last read, and since the expert bias was updated
+    losses: Tensor  # [4] float64: each of LOSSES, and the number of calls
+    dropped: Tensor  # [] int64
+
+
+class Balance:
+    """One layer's loss coefficients, capacity and totals."""
+
+    def __init__(
+        self, num_experts: int, coeffs: tuple[float, float, float], capacity_factor: float | None
+    ) -> None:
+        for name, coeff in zip(LOSSES, coeffs, strict=True):
+            arguments.require_coefficient(f"{name}_coeff", coeff)
+        if capacity_factor is not None:
+            arguments.require_positive("capacity_factor", capacity_factor)
         self.num_experts = num_experts
-        self.aux_loss_coeff = aux_loss_coeff
-        self.z_loss_coeff = z_loss_coeff
+        self.coeffs = tuple(map(float, coeffs))
+        self.has_losses, self.by_sequence = any(coeffs), bool(coeffs[1])
+        self.capacity_factor = None if capacity_factor is None else float(capacity_factor)
         self.scale: float | Tensor = 1.0
-        self._totals: dict[str, Tensor] = {}
+        self._totals: Totals | None = None
 
-    def observe(
-        self, topk_idx: Tensor, topk_weights: Tensor, logits: Tensor | None, padding: Tensor | None
-    ) -> Tensor:
-        """Count the routes [T, K], and return the weights with the losses tied to their backward.
-
-        `logits` [T, E] is None for the caller's routing. `padding` [T] has no routes by now.
-        """
-        loads = _count_routes(topk_idx, self.num_experts)
-        self._add("tokens_per_expert", loads)
-        if logits is None or not (self.aux_loss_coeff or self.z_loss_coeff):
-            return topk_weights
-        with torch.autocast(logits.device.type, enabled=False):
-            total = logits.new_zeros(())
-            for name, coeff, loss in self._losses(logits, loads, padding):
-                self._add(name, loss.detach())
-                total = total + coeff * loss
-        self._add("calls", loads.new_ones(()))
-        return _JoinBackward.apply(topk_weights, total, self)
+    def totals(self, device: torch.device) -> Totals:
+        old = self._totals
+        if old is not None and old.loads.device == device:
+            return old
+        # A tensor made in inference mode could not be updated outside it.
+        with torch.inference_mode(False):
+            new = Totals(
+                torch.zeros(2, self.num_experts, dtype=torch.int64, device=device),
+                torch.zeros(len(LOSSES) + 1, dtype=torch.float64, device=device),
+                torch.zeros((), dtype=torch.int64, device=device),
+            )
+        if old is not None and not old.loads.is_meta:
+            new.loads.copy_(old.loads)
+            new.losses.copy_(old.losses)
+            new.dropped.copy_(old.dropped)
+        self._totals = new
+        return new
 
     def read(self, device: torch.device) -> dict[str, Tensor]:
         """The loads' sum and each loss's mean over the calls since the last read."""
-        totals = {name: total.to(device, copy=True) for name, total in self._totals.items()}
-        for total in self._totals.values():
-            total.zero_()
-        zeros = torch.zeros(self.num_experts, dtype=torch.int64, device=device)
-        stats = {"tokens_per_expert": totals.get("tokens_per_expert", zeros)}
-        zero = torch.zeros((), device=device)
-        for name, coeff in ("aux_loss", self.aux_loss_coeff), ("z_loss", self.z_loss_coeff):
-            if coeff:
-                stats[name] = totals.get(name, zero) / totals.get("calls", zero).clamp(min=1)
+        totals = self.totals(device)
+        stats = {"tokens_per_expert": totals.loads[0].clone()}
+        totals.loads[0].zero_()
+        if self.has_losses:
+            means = (totals.losses[:-1] / totals.losses[-1].clamp(min=1)).float()
+            stats |= {name: means[i] for i, name in enumerate(LOSSES) if self.coeffs[i]}
+            totals.losses.zero_()
+        if self.capacity_factor is not None:
+            stats["dropped_routes"] = totals.dropped.clone()
+            totals.dropped.zero_()
         return stats
 
-    def _losses(
-        self, logits: Tensor, loads: Tensor, padding: Tensor | None
-    ) -> list[tuple[str, float, Tensor]]:
-        losses = []
-        if self.aux_loss_coeff:
-            shares = loads.to(logits.dtype) / loads.sum().clamp(min=1)
-            mean_probs = _mean_over_tokens(logits.softmax(-1), padding)
-            loss = self.num_experts * (shares * mean_probs).sum()
-            losses.append(("aux_loss", self.aux_loss_coeff, loss))
-        if self.z_loss_coeff:
-            squares = logits.logsumexp(-1, keepdim=True).square()
-            losses.append(("z_loss", self.z_loss_coeff, _mean_over_tokens(squares, padding)[0]))
-        return losses
 
-    def _add(self, name: str, value: Tensor) -> None:
-        if in_recompute():
-            return
-        total = self._totals.get(name)
-        if total is None or total.device != value.device:
-            # A tensor made in inference mode could not be updated outside it.
-            with torch.inference_mode(False):
-                total = torch.zeros_like(value) if total is None else total.to(value.device)
-            self._totals[name] = total
-        total.add_(value)
+@dataclass(slots=True)
+class Batch:
+    """One call of a layer, as its router accounts for it. Its T tokens are S equal sequences."""
+
+    balance: Balance
+    padding: Tensor | None  # [T]
+    num_sequences: int
+    num_tallies: int  # how many rows of Totals.loads it adds to; none when it is recomputed
+
+    def count(self, topk_idx: Tensor) -> Tensor:
+        """Add the routes [T, K] to the totals, and return each sequence's loads [S, E]."""
+        num_experts = self.balance.num_experts
+        bins = topk_idx.long().clamp(-1, num_experts).unflatten(0, (self.num_sequences, -1))
+        bins = bins.flatten(1) + 1
+        # bincount would wait for the host.
+        loads = bins.new_zeros(len(bins), num_experts + 2)
+        loads = loads.scatter_add_(1, bins, torch.ones_like(bins))[:, 1:-1]
+        if self.num_tallies:
+            self.balance.totals(loads.device).loads[: self.num_tallies].add_(loads.sum(0))
+        return loads
+
+    def attach_losses(
+        self, topk_weights: Tensor, logits: Tensor, log_scores: Tensor, loads: Tensor
+    ) -> Tensor:
+        """The weights, with the losses of `logits` [T, E] tied to their backward."""
+        balance = self.balance
+        probs = self._sum_real(log_scores.softmax(-1))
+        tokens = self._sum_real(logits.new_ones(len(logits), 1))
+        losses = [logits.new_zeros(())] * len(LOSSES)
+        if balance.coeffs[0]:
+            losses[0] = _balance_loss(loads.sum(0), probs.sum(0), tokens.sum())
+        if balance.coeffs[1]:
+            occupied = (tokens > 0).sum().clamp(min=1)
+            losses[1] = _balance_loss(loads, probs, tokens[:, 0]).sum() / occupied
+        if balance.coeffs[2]:
+            squares = self._sum_real(logits.logsumexp(-1, keepdim=True).square())
+            losses[2] = squares.sum() / tokens.sum().clamp(min=1)
+        if self.num_tallies:
+            values = torch.stack([*losses, logits.new_ones(())]).detach()
+            balance.totals(logits.device).losses.add_(values)
+        total = sum(c * loss for c, loss in zip(balance.coeffs, losses, strict=True) if c)
+        return _JoinBackward.apply(topk_weights, total, balance)
+
+    @torch.no_grad()
+    def drop(self, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
+        """The routes [T, K] with -1 for the lightest of each expert that has too many."""
+        balance, ids = self.balance, topk_idx.flatten()
+        assert balance.capacity_factor is not None
+        valid = (ids >= 0) & (ids < balance.num_experts)  # others are the Dispatcher's to report
+        share = valid.sum().double() * balance.capacity_factor / balance.num_experts
+        capacity = (share * (1 - 1e-12)).ceil()  # 1.1 * 10 is a hair above 11
+        weights = topk_weights.flatten().nan_to_num(nan=-math.inf)
+        order = weights.argsort(descending=True, stable=True)
+        experts, regrouped = ids[order].sort(stable=True)
+        places = torch.arange(len(ids), device=ids.device) - torch.searchsorted(experts, experts)
+        over = valid & torch.empty_like(valid).scatter_(0, order[regrouped], places >= capacity)
+        if self.num_tallies:
+            balance.totals(ids.device).dropped.add_(over.sum())
+        return topk_idx.masked_fill(over.view(topk_idx.shape), -1)
+
+    def _sum_real(self, values: Tensor) -> Tensor:
+        """[T, n] -> [S, n], leaving out padding."""
+        if self.padding is not None:
+            values = values.masked_fill(self.padding[:, None], 0)
+        return values.unflatten(0, (self.num_sequences, -1)).sum(1)
 
 
-def _count_routes(topk_idx: Tensor, num_experts: int) -> Tensor:
-    """[E] routes to each expert. bincount would wait for the host."""
-    bins = topk_idx.flatten().long().clamp(-1, num_experts) + 1
-    return bins.new_zeros(num_experts + 2).scatter_add_(0, bins, torch.ones_like(bins))[1:-1]
-
-
-def _mean_over_tokens(values: Tensor, padding: Tensor | None) -> Tensor:
-    """The mean of the real tokens' rows of `values` [T, n]; zeros if there are none."""
-    if padding is None:
-        return values.sum(0) / max(values.shape[0], 1)
-    return values.masked_fill(padding[:, None], 0).sum(0) / (~padding).sum().clamp(min=1)
+def _balance_loss(loads: Tensor, probs: Tensor, tokens: Tensor) -> Tensor:
+    """From the loads and summed probabilities [..., E] of `tokens` [...] tokens."""
+    shares = loads.to(probs.dtype) / loads.sum(-1, keepdim=True).clamp(min=1)
+    return loads.shape[-1] * (shares * probs).sum(-1) / tokens.clamp(min=1)
 
 
 class _JoinBackward(torch.autograd.Function):

@@ -10,11 +10,17 @@ from torch import Tensor, nn
 
 from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
-from ep_layers.modules import arguments, refusal
-from ep_layers.modules.balance import Balance
+from ep_layers.modules import arguments, engine_experts
+from ep_layers.modules.activations import require_activation
+from ep_layers.modules.balance import Balance, Batch, in_recompute
+from ep_layers.modules.custom_experts import CustomExperts
 from ep_layers.modules.experts import Experts
+from ep_layers.modules.recompute import run_without_keeping_rows
 from ep_layers.modules.router import Router
+from ep_layers.modules.rule import Rule
 from ep_layers.modules.sharding import ExpertSharding, ranks_of
+from ep_layers.modules.shared_expert import SharedExpert
+from ep_layers.plan import Dispatched, Plan
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -27,7 +33,7 @@ live_layers: "weakref.WeakSet[EPMoELayer]" = weakref.WeakSet()
 
 
 class EPMoELayer(nn.Module):
-    """A mixture of SwiGLU experts, split over the ranks of `ep_group`.
+    """A mixture of experts, split over the ranks of `ep_group`.
 
     Args:
         hidden_size: H, the size of a token.
@@ -35,8 +41,24 @@ class EPMoELayer(nn.Module):
         num_experts: E, over all ranks. The number of ranks must divide it.
         top_k: K, the experts that the router picks for a token.
         ep_group: a ProcessGroup or 1-D DeviceMesh. None keeps every expert here.
-        aux_loss_coeff: the weight of the load-balancing loss.
-        z_loss_coeff: the weight of the router's z loss.
+        score: "softmax" or "sigmoid", of the router's logits.
+        renormalize: divide a token's K scores by their sum.
+        route_scale: a factor on the router's weights.
+        num_groups: equal groups of consecutive experts.
+        top_groups: how many of them a token may use. None is all.
+        aux_loss_coeff: the weight of the balance loss over a call's tokens.
+        seq_aux_loss_coeff: that of the balance loss over each sequence.
+        z_loss_coeff: that of the router's z loss.
+        expert_bias_rate: adds `router.expert_bias`, which `update_expert_bias` moves by this much.
+        capacity_factor: drop an expert's routes beyond this multiple of an even share.
+        activation: "swiglu", "geglu", "clamped_swiglu" or "squared_relu".
+        linear_bias: the router's and the experts' projections have biases.
+        shared_ffn_hidden_size: the width of a shared expert, which every token visits.
+        shared_gate: the shared expert's output is multiplied by a learned sigmoid.
+        experts: "transformer_engine", or a module that maps a Dispatched to rows [N, H].
+        fused: True for the fused kernels or an error, False for plain PyTorch, None to choose.
+        expert_sms: the most SMs that the fused experts occupy.
+        recompute_dispatch: keep x for backward, not its K copies, and dispatch again there.
         dispatcher: a Dispatcher to use, whose group is then the layer's.
         dispatcher_options: otherwise, the options of the layer's own Dispatcher.
     """
@@ -49,8 +71,24 @@ class EPMoELayer(nn.Module):
         top_k: int,
         *,
         ep_group: "dist.ProcessGroup | DeviceMesh | None" = None,
+        score: str = "softmax",
+        renormalize: bool = True,
+        route_scale: float = 1.0,
+        num_groups: int = 1,
+        top_groups: int | None = None,
         aux_loss_coeff: float = 0.0,
+        seq_aux_loss_coeff: float = 0.0,
         z_loss_coeff: float = 0.0,
+        expert_bias_rate: float | None = None,
+        capacity_factor: float | None = None,
+        activation: str = "swiglu",
+        linear_bias: bool = False,
+        shared_ffn_hidden_size: int | None = None,
+        shared_gate: bool = False,
+        experts: nn.Module | str | None = None,
+        fused: bool | None = None,
+        expert_sms: int | None = None,
+        recompute_dispatch: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         dispatcher: Dispatcher | None = None,
@@ -59,39 +97,55 @@ class EPMoELayer(nn.Module):
         super().__init__()
         arguments.require_size("hidden_size", hidden_size)
         arguments.require_size("moe_ffn_hidden_size", moe_ffn_hidden_size)
-        arguments.require_size("num_experts", num_experts)
-        arguments.require_size("top_k", top_k)
-        arguments.require_coefficient("aux_loss_coeff", aux_loss_coeff)
-        arguments.require_coefficient("z_loss_coeff", z_loss_coeff)
         arguments.require_dtype(dtype)
-        if top_k > num_experts:
-            raise InvalidInput(f"top_k is {top_k}, but num_experts is {num_experts}; lower top_k")
-        if dispatcher is not None and dispatcher_options:
-            raise InvalidInput(
-                f"{', '.join(dispatcher_options)} cannot be given with dispatcher=; "
-                "set such options on that Dispatcher"
-            )
-        if dispatcher_options.get("dequantize") is False:
-            raise InvalidInput("the layer's experts take no scales; leave dequantize=True")
-
+        require_activation(activation)
+        arguments.require_flag("linear_bias", linear_bias)
+        arguments.require_shared_expert(shared_ffn_hidden_size, shared_gate)
+        arguments.require_experts(experts, fused, expert_sms, recompute_dispatch)
+        arguments.require_dispatcher(dispatcher, dispatcher_options)
+        top_groups = num_groups if top_groups is None else top_groups
+        rule = Rule(num_experts, top_k, score, renormalize, route_scale, num_groups, top_groups)
+        coeffs = aux_loss_coeff, seq_aux_loss_coeff, z_loss_coeff
+        self._balance = Balance(num_experts, coeffs, capacity_factor)
         self.hidden_size = hidden_size
         self.moe_ffn_hidden_size = moe_ffn_hidden_size
         self.num_experts = num_experts
         self.top_k = top_k
+        self.recompute_dispatch = recompute_dispatch
+
+        if experts == "transformer_engine":
+            engine_experts.require_engine()
+            dispatcher_options.setdefault("expert_alignment", engine_experts.ALIGNMENT)
         if isinstance(dispatcher, Dispatcher) and ep_group is None:
             ep_group = dispatcher.group
         own = Dispatcher(num_experts, ep_group, **dispatcher_options)
         mesh: Any = ep_group if hasattr(ep_group, "device_type") else None
-        self.router = Router(hidden_size, num_experts, top_k, device=device, dtype=dtype)
-        self.experts = Experts(
-            hidden_size,
-            moe_ffn_hidden_size,
-            ExpertSharding(num_experts, own.group, mesh),
-            device=device,
-            dtype=dtype,
+        sharding = ExpertSharding(num_experts, own.group, mesh)
+
+        common: dict[str, Any] = {"bias": linear_bias, "device": device, "dtype": dtype}
+        self.router = Router(
+            hidden_size, rule, expert_bias_rate=expert_bias_rate, fused=fused, **common
         )
+        common["activation"] = activation
+        self.experts: Experts | CustomExperts
+        if isinstance(experts, nn.Module):
+            self.experts = CustomExperts(experts, sharding)
+        else:
+            kind = Experts if experts is None else engine_experts.EngineExperts
+            self.experts = kind(
+                hidden_size,
+                moe_ffn_hidden_size,
+                sharding,
+                fused=fused,
+                num_sms=expert_sms,
+                **common,
+            )
+        self.shared_expert = None
+        if shared_ffn_hidden_size is not None:
+            self.shared_expert = SharedExpert(
+                hidden_size, shared_ffn_hidden_size, gate=shared_gate, **common
+            )
         self.dispatcher = own if dispatcher is None else dispatcher
-        self._balance = Balance(num_experts, aux_loss_coeff, z_loss_coeff)
         live_layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -115,12 +169,16 @@ class EPMoELayer(nn.Module):
                 f"but the layer has {ours[0]} on ranks {ours[1] or 'of one process'}; "
                 "build both with the same num_experts and ep_group"
             )
+        if isinstance(self.experts, engine_experts.EngineExperts):
+            engine_experts.require_host_counts(other)
         self._dispatcher = other
 
     def reset_parameters(self) -> None:
         """Draw all weights again, as after `to_empty`."""
         self.router.reset_parameters()
         self.experts.reset_parameters()
+        if self.shared_expert is not None:
+            self.shared_expert.reset_parameters()
 
     def extra_repr(self) -> str:
         return (
@@ -148,7 +206,7 @@ class EPMoELayer(nn.Module):
             on_dispatch: called with x while tokens travel; a result is added to the output.
             on_combine: likewise, while the experts' results travel back.
         """
-        weight = self.experts.gate_up_proj
+        weight = self._sample_weight()
         if weight.is_meta:
             raise InvalidInput(
                 "the layer is on the meta device; call to_empty(device=...), "
@@ -166,53 +224,102 @@ class EPMoELayer(nn.Module):
         if problem is not None:
             return self._refuse(problem, x, topk_weights)
 
-        tokens = x.reshape(-1, self.hidden_size)
-        topk_idx, topk_weights = self._route(tokens, topk_idx, topk_weights, padding_mask)
-        rows = tokens.to(arguments.compute_dtype(weight))
-        dispatched = self.dispatcher.start_dispatch(rows, topk_idx, topk_weights)
-        extras = [on_dispatch(x)] if on_dispatch is not None else []
-        got = dispatched()
-        combined = self.dispatcher.start_combine(self.experts(got), got.plan)
-        extras += [on_combine(x)] if on_combine is not None else []
-        y = combined().view(x.shape)
+        dtype = arguments.compute_dtype(weight)
+        tokens = x if x.dim() == 2 else x.reshape(-1, self.hidden_size)
+        padding = None
+        if padding_mask is not None:
+            padding = padding_mask.reshape(-1).contiguous()
+            # Padding may hold NaN, which would reach the weights' gradients as 0 * NaN.
+            tokens = tokens.masked_fill(padding[:, None], 0)
+        topk_idx, topk_weights = self._route(tokens, x.shape, topk_idx, topk_weights, padding)
+        rows = tokens.to(dtype)
+        dispatcher, shared_expert = self.dispatcher, self.shared_expert
+        extras = []
+        # With nothing to overlap, the blocking calls may take fewer kernels.
+        if shared_expert is None and on_dispatch is None:
+            got = dispatcher.dispatch(rows, topk_idx, topk_weights)
+        else:
+            hook = dispatcher.start_dispatch(rows, topk_idx, topk_weights)
+            extras.append(None if shared_expert is None else shared_expert(rows).view(x.shape))
+            extras.append(None if on_dispatch is None else on_dispatch(x))
+            got = hook()
+            del hook
+        results, plan, weights = self._run_experts(got, rows)
+        del got  # unless backward needs the rows, y can have their memory
+        if on_combine is None:
+            y = dispatcher.combine(results, plan, weights)
+        else:
+            combined = dispatcher.start_combine(results, plan, weights)
+            extras.append(on_combine(x))
+            y = combined()
+        y = y if x.dim() == 2 else y.view(x.shape)
         for extra in extras:
             y = y if extra is None else y + extra
         return y if padding_mask is None else y.masked_fill(padding_mask[..., None], 0)
 
+    def _sample_weight(self) -> Tensor:
+        """A weight [..., H] on the layer's device, of the dtype that x must have."""
+        experts = self.experts
+        if isinstance(experts, CustomExperts):
+            return self.router.weight
+        return getattr(experts, experts._names[0])
+
     def _route(
         self,
         tokens: Tensor,
+        shape: torch.Size,
         topk_idx: Tensor | None,
         topk_weights: Tensor | None,
-        padding_mask: Tensor | None,
+        padding: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """Routes and weights [T, K], counted and with the auxiliary losses attached."""
-        padding = None if padding_mask is None else padding_mask.reshape(-1)
+        balance = self._balance
+        num_sequences = max(shape[:-2].numel(), 1) if balance.by_sequence else 1
+        steers = self.training and self.router.expert_bias_rate is not None
+        batch = Batch(balance, padding, num_sequences, 0 if in_recompute() else 1 + steers)
         if topk_idx is not None:
             topk_idx = topk_idx.reshape(-1, topk_idx.shape[-1])
-        if topk_idx is not None and topk_weights is not None:
-            weights, logits = topk_weights.reshape(topk_idx.shape), None
+        if topk_idx is None or topk_weights is None:
+            ids, weights, _ = self.router(tokens, topk_idx, _batch=batch)
         else:
-            if padding is not None:
-                # Padding may hold NaN, which would reach the router's gradient as 0 * NaN.
-                tokens = tokens.masked_fill(padding[:, None], 0)
-            topk_idx, weights, logits = self.router(tokens, topk_idx)
-        if padding is not None:
-            topk_idx = topk_idx.masked_fill(padding[:, None], -1)
-        return topk_idx, self._balance.observe(topk_idx, weights, logits, padding)
+            ids = topk_idx if padding is None else topk_idx.masked_fill(padding[:, None], -1)
+            weights = topk_weights.reshape(ids.shape)
+            batch.count(ids)
+        return ids if balance.capacity_factor is None else batch.drop(ids, weights), weights
+
+    def _run_experts(self, got: Dispatched, tokens: Tensor) -> tuple[Tensor, Plan, Tensor | None]:
+        """The arguments of combine."""
+        experts = self.experts
+        if isinstance(experts, CustomExperts):
+            return experts(got), got.plan, got.weights
+        if self.recompute_dispatch and torch.is_grad_enabled():
+            return run_without_keeping_rows(experts, got, tokens), got.plan, None
+        return experts(got), got.plan, None
 
     def _refuse(self, problem: str, x: Any, topk_weights: Any) -> Tensor:
         """Raise on every rank. Where the host does not wait, give NaN and leave that to check().
 
         The other ranks then carry on, so this one takes part in all their transfers, backward too.
         """
-        weight = self.experts.gate_up_proj
+        weight = self._sample_weight()
         dtype = arguments.compute_dtype(weight)
-        token = refusal.stand_in(x, (1, self.hidden_size), weight, dtype)
+        token = _stand_in(x, (1, self.hidden_size), weight, dtype)
         if topk_weights is None:
             weights = self.router(token).topk_weights
         else:
-            weights = refusal.stand_in(topk_weights, (1, self.top_k), weight, dtype)
-        got = refusal.start_refused(self.dispatcher, problem, token, weights)()
-        nan = self.dispatcher.combine(self.experts(got), got.plan).sum()
+            weights = _stand_in(topk_weights, (1, self.top_k), weight, dtype)
+        got = self.dispatcher._start_refused(problem, token, weights)()
+        # A refused dispatch gives its inputs no gradient, and DDP would wait for theirs.
+        nan = self.dispatcher.combine(*self._run_experts(got, token)).sum()
+        nan = nan + (token.sum() + weights.sum()).to(dtype)
+        if self.shared_expert is not None:
+            nan = nan + self.shared_expert(token).sum()
         return nan.expand(x.shape if isinstance(x, Tensor) and not x.is_nested else ()).clone()
+
+
+def _stand_in(argument: Any, shape: tuple[int, ...], like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Zeros in place of an unusable argument, through which backward still reaches its makers."""
+    zeros = like.new_zeros(shape, dtype=dtype)
+    if type(argument) in (Tensor, nn.Parameter) and argument.requires_grad:
+        return zeros + 0 * argument.sum().to(like.device, dtype)
+    return zeros

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_layers.errors import InvalidInput
 from ep_layers.modules.balance import in_recompute
+from ep_layers.modules.custom_experts import CustomExperts
 from ep_layers.modules.experts import Experts
 from ep_layers.training.model import layers_of
 
@@ -48,21 +49,27 @@ def prepare_ddp(
         replicas = None
 
     # A layer that holds all of its experts is an ordinary module to DDP.
-    split = [layer.experts for layer in layers_of(model).values() if layer.experts.sharding.group]
-    for experts in split:
+    split = [layer for layer in layers_of(model).values() if layer.experts.sharding.group]
+    for layer in split:
         if replicas is not None:
-            _match_replicas(experts, replicas)
-        _reducer_of(experts).replicas = replicas
-    ours = {id(parameter) for experts in split for parameter in experts.parameters()}
-    names = [name for name, p in model.named_parameters(remove_duplicate=False) if id(p) in ours]
+            _match_replicas(layer.experts, layer.router.weight.device, replicas)
+        _reducer_of(layer.experts).replicas = replicas
+    ours = {id(tensor) for layer in split for tensor in _tensors(layer.experts).values()}
+    names = [name for name, tensor in _tensors(model).items() if id(tensor) in ours]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
         model, sorted({*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names})
     )
     return model
 
 
-def _match_replicas(experts: Experts, replicas: dist.ProcessGroup) -> None:
-    device = experts.gate_up_proj.device
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    return {**dict(module.named_parameters(remove_duplicate=False)), **buffers}
+
+
+def _match_replicas(
+    experts: Experts | CustomExperts, device: torch.device, replicas: dist.ProcessGroup
+) -> None:
     if device.type == "meta":
         raise InvalidInput("the model is on the meta device; give it weights before prepare_ddp")
     ours = experts.sharding.local_experts
@@ -75,8 +82,8 @@ def _match_replicas(experts: Experts, replicas: dist.ProcessGroup) -> None:
             f"and last experts are {[other.tolist() for other in held]}; "
             "it must join ranks that hold the same experts"
         )
-    for parameter in experts.parameters():
-        dist.broadcast(parameter.detach(), group=replicas, group_src=0)
+    for tensor in _tensors(experts).values():
+        dist.broadcast(tensor.detach(), group=replicas, group_src=0)
 
 
 class _ExpertReducer:
@@ -124,7 +131,7 @@ class _ExpertReducer:
         torch.autograd.Variable._execution_engine.queue_callback(work.wait)
 
 
-def _reducer_of(experts: Experts) -> _ExpertReducer:
+def _reducer_of(experts: Experts | CustomExperts) -> _ExpertReducer:
     for hook in experts._forward_pre_hooks.values():
         if isinstance(hook, _ExpertReducer):
             return hook

@@ -40,11 +40,12 @@ def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
 def router_stats(model: nn.Module) -> dict[str, dict[str, Tensor]]:
     """By layer name, what this rank's tokens did since the last read. It does not wait.
 
-    "tokens_per_expert" is [E] int64. "aux_loss" and "z_loss" are there if their coefficient is
-    not zero: each is the mean over the calls, without the coefficient.
+    "tokens_per_expert" is [E] int64. "aux_loss", "seq_aux_loss" and "z_loss" are there if their
+    coefficient is not zero: each is the mean over the calls, without the coefficient.
+    "dropped_routes" is there with a capacity_factor.
     """
     return {
-        name: layer._balance.read(layer.experts.gate_up_proj.device)
+        name: layer._balance.read(layer.router.weight.device)
         for name, layer in layers_of(model).items()
     }
 

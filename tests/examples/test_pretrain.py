@@ -82,6 +82,37 @@ def test_the_peer_kernels_follow_the_collective_transport(ranks, tmp_path):
     assert gaps.mean(1).abs().max() < 0.05
 
 
+def without(env, forbidden, *arguments):
+    """Runs the example with these functions taken away, so that it cannot fall back on them."""
+    with contextlib.ExitStack() as stack:
+        for name in forbidden:
+            stack.enter_context(mock.patch(f"ep_layers.modules.{name}", side_effect=AssertionError))
+        return example(env, *arguments)
+
+
+@pytest.mark.backends("peer")
+def test_the_fused_kernels_follow_plain_pytorch(ranks, tmp_path):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the fused experts are for Hopper")
+    curves = []
+    for fused, forbidden in [
+        ("off", ["fused_router.route", "experts.fused_experts"]),
+        ("on", ["router.Router._plain", "experts.plain_experts"]),
+    ]:
+        arguments = ["--steps", 200, "--fused", fused, "--log", tmp_path / fused]
+        ((status, out, err),) = ranks.within(150).run(without, 1, forbidden, *arguments)
+        print(out)
+        assert status == 0, err
+        ours, bigram = held_out(out)
+        assert ours < bigram - 0.1
+        curves.append(torch.tensor(list(losses(tmp_path / fused).values())))
+    # The two round differently, which now and then changes a route.
+    gaps = (curves[0] - curves[1]).view(10, 20)
+    print(f"largest gap in each 20 steps: {gaps.abs().amax(1)}\nmean gaps: {gaps.mean(1)}")
+    assert gaps[0].abs().max() < 0.02
+    assert gaps.mean(1).abs().max() < 0.05
+
+
 @pytest.mark.backends("cpu")
 def test_it_beats_the_bigram_model(ranks):
     sizes = ["--hidden-size", 64, "--expert-size", 32, "--layers", 1, "--seq-len", 16]
@@ -174,6 +205,7 @@ def test_mistakes_get_one_line(ranks, small, tmp_path):
         ("--steps", 1, "at step 2, past --steps 1"),
         ("--ep-size", 3, "must divide the 2 ranks"),
         ("--transport", "peer", "transport='peer' cannot be used"),
+        ("--fused", "on", "fused is True, but"),
     ]:
         results = ranks.run(example, 2, *small, "--resume", tmp_path / "run", flag, value)
         (status, _, err), other = results

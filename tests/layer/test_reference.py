@@ -89,11 +89,11 @@ def unwritten_memory(env, static):
         mock.patch.object(F, "grouped_mm", side_effect=careless if on_cpu else real) as spy,
         mock.patch.object(grouped, "_has_grouped_kernel", has_kernel),
     ):
-        trial = Trial(env, case)
+        trial = Trial(env, case, fused=False)
         for step in range(3):
             poison(env.device)
             trial.run(step)
-        trial = Trial(env, Case(static=static))
+        trial = Trial(env, Case(static=static), fused=False)
         with torch.autograd.set_detect_anomaly(True):
             poison(env.device)
             trial.run()

@@ -1,0 +1,52 @@
+"""Balancing without a loss: a bias on each expert's score that moves against its load."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ep_layers.errors import InvalidInput
+from ep_layers.modules.sharding import ranks_of
+from ep_layers.training.model import layers_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+@torch.no_grad()
+def update_expert_bias(model: nn.Module, *, group: "dist.ProcessGroup | DeviceMesh | None") -> None:
+    """Move each expert's bias by its layer's `expert_bias_rate`, towards an even load.
+
+    Call it once for each optimizer step, on every rank of `group`: all that hold a copy of these
+    routers, or None in one process. It uses the routes taken in training mode since its last call.
+    """
+    given: Any = group
+    if getattr(given, "ndim", None) == 1 and hasattr(given, "get_group"):
+        given = given.get_group()
+    if given is not None and not isinstance(given, dist.ProcessGroup):
+        raise InvalidInput(
+            f"group is {group!r}, but must be a ProcessGroup or 1-D DeviceMesh that holds this "
+            "rank, or None"
+        )
+    members, steered = ranks_of(given), []
+    for name, layer in layers_of(model).items():
+        bias, rate = layer.router.expert_bias, layer.router.expert_bias_rate
+        if bias is None or rate is None:
+            continue
+        if absent := sorted({*ranks_of(layer.experts.sharding.group)} - {*members}):
+            raise InvalidInput(
+                f"group lacks ranks {absent} of the ep_group of layer {name!r}, so their biases "
+                "would drift apart; pass the group of all ranks that hold a copy of the router"
+            )
+        steered.append((bias, rate, layer._balance.totals(bias.device).loads[1]))
+    if not steered:
+        return
+    summed = torch.cat([loads.to(steered[0][0].device) for *_, loads in steered])
+    if members:
+        dist.all_reduce(summed, group=given)
+    parts = summed.split([len(loads) for *_, loads in steered])
+    for (bias, rate, loads), part in zip(steered, parts, strict=True):
+        # In integers, so that a load equal to the mean is seen to be.
+        bias.add_((part.sum() - part * len(part)).sign().to(bias), alpha=rate)
+        loads.zero_()
