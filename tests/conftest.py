@@ -11,6 +11,8 @@ BACKENDS = [
 
 
 def pytest_configure(config):
+    # References are small, and a pool of threads that competes with the ranks only waits for cores.
+    torch.set_num_threads(1)
     for marker in [
         "gpu: needs a CUDA device, and is skipped without one",
         "peer: runs on the peer transport",

@@ -33,6 +33,12 @@ class Case:
     strides: str = "contiguous"
     num_sms: int | None = None
     tma: bool = True
+    mode: str = "normal"
+    max_tokens: int | None = None  # with static shapes; by default the most that a rank has
+    hooks: bool = False  # each call is a start and its hook
+    quantization: str | None = None
+    dequantize: bool = True
+    values: str = "random"  # or x holds what is hard to quantise: "edges", "not_finite"
     seed: int = 0
 
     def __repr__(self):
@@ -41,6 +47,14 @@ class Case:
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
+
+    @property
+    def low_latency(self):
+        return self.mode == "low_latency"
+
+    @property
+    def static(self):
+        return self.low_latency or (self.spare_rows, self.max_recv_rows) != (None, None)
 
     def shape(self, rank):
         """[T, K] on a rank."""
@@ -76,6 +90,60 @@ def _routes(case, rank, num_experts):
     return ids
 
 
+# The magnitudes of e4m3's codes 0 to 126. The last is 448; code 127 is NaN, and bit 7 the sign.
+E4M3 = torch.tensor(
+    [m * 2.0**-9 for m in range(8)]
+    + [(8 + m) * 2.0 ** (e - 10) for e in range(1, 16) for m in range(8)][:-1],
+    dtype=torch.float64,
+)
+BLOCK = 128
+
+
+def quantize(x, quantization):
+    """x [T, H] as e4m3 codes, their scales, and the dequantised rows, with no float8 arithmetic.
+
+    A float64 quotient or product of float32 values, rounded to float32, is float32's own.
+    """
+    hidden, wide = x.shape[1], x.float().double()
+    blocks = wide.abs().split(BLOCK, dim=1)
+    scales = (torch.stack([block.amax(dim=1) for block in blocks], dim=1) / 448).float().double()
+    scales = scales.clamp(min=2.0**-126)
+    if quantization == "fp8_block128_pow2":
+        scales = 2 ** scales.log2().ceil()
+    spread = scales[:, torch.arange(hidden) // BLOCK]
+    ratios = (wide / spread).float().double()
+    midpoints = (E4M3[1:] + E4M3[:-1]) / 2
+    below, above = (torch.bucketize(ratios.abs(), midpoints, right=r) for r in (False, True))
+    codes = torch.where(below % 2 == 0, below, above)  # they differ in a tie, which goes to even
+    values = torch.where(ratios.isnan(), NAN, E4M3[codes].copysign(ratios))
+    codes = torch.where(ratios.isnan(), 127, codes + 128 * ratios.signbit())
+    largest = min(torch.finfo(x.dtype).max, torch.finfo(torch.float32).max)
+    rows = (values * spread).clamp(-largest, largest).float().to(x.dtype)
+    return codes.to(torch.uint8).view(torch.float8_e4m3fn), scales.float(), rows
+
+
+def _make_hard(x, values):
+    """Overwrites the first rows of x, which has at least 12."""
+    info, columns = torch.finfo(x.dtype), torch.arange(x.shape[1])
+    if values == "not_finite":
+        x[0, 0], x[1, -1], x[2, x.shape[1] // 2], x[3] = NAN, -NAN, NAN, NAN
+        x[4, 0], x[5, -1] = float("inf"), -float("inf")
+        return
+    signs = 1 - 2 * (columns % 3 == 1)
+    x[0], x[1], x[2, :BLOCK] = 0, -0.0, 0
+    x[3] = signs.double() * info.max
+    x[4] = x[4].double().clamp(-2, 2) / 2 * info.max
+    x[5, -1] = -info.max
+    x[6] = x[6].double() * info.smallest_normal  # subnormal in part
+    x[7] = x[7].double() * info.smallest_normal * 200  # about where the scale stops falling
+    # Beside 448 the scale is 1, so these lie half way between two codes, or on one.
+    x[8] = ((E4M3[1:] + E4M3[:-1]) / 2)[columns % 126] * signs
+    x[9] = E4M3[columns % 127] * signs
+    x[8:10, ::BLOCK] = 448
+    x[10, ::BLOCK] = 448 * (1 + info.eps)  # just too much for that scale
+    x[11] = x[11].double() * 2.0 ** (columns % 25 - 16)
+
+
 class World:
     """A Case on a number of ranks: where each route lands, and each rank's inputs."""
 
@@ -99,8 +167,13 @@ class World:
         self.max_recv_rows = case.max_recv_rows
         if case.spare_rows is not None:
             self.max_recv_rows = max(1, max(self.num_rows) + case.spare_rows)
+        self.max_tokens = case.max_tokens or max(1, *map(len, self.ids))
         if self.max_recv_rows is not None:
             self.num_rows = [self.max_recv_rows] * num_ranks
+        elif case.low_latency:
+            worst = num_ranks * self.max_tokens * case.shape(0)[1]
+            worst += case.local_experts * (case.alignment - 1)
+            self.num_rows = [worst - worst % case.alignment] * num_ranks
 
         # All ranks' rows are numbered end to end. One more, of zeros, stands for "no route".
         self.first_row = [0, *itertools.accumulate(self.num_rows)]
@@ -126,20 +199,39 @@ class World:
         combine_dtype = case.combine_dtype or case.dtype
 
         def random(shape, dtype, used=None):
-            values = torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+            values = torch.randn(shape, generator=generator, dtype=_sum_dtype(dtype)).to(dtype)
             if used is not None:
                 values[~used] = NAN
             return values
 
+        x = random((len(ids), case.hidden), case.dtype)
+        if case.values != "random":
+            _make_hard(x, case.values)
         return {
             "ids": ids.to(case.id_dtype),
-            "x": random((len(ids), case.hidden), case.dtype),
+            "x": x,
             "topk_weights": random(ids.shape, case.weight_dtype, ids != -1),
             "rows": random((len(real), combine_hidden), combine_dtype, real),
             "grad_tokens": random((len(real), case.hidden), case.dtype, real),
             "grad_weights": random(real.shape, _sum_dtype(case.dtype), real),
             "grad_y": random((len(ids), combine_hidden), combine_dtype),
         }
+
+    def deliver(self, by_token):
+        """Each rank's rows [N, ...], with zeros between, given each rank's `by_token` [T, ...]."""
+        rows = torch.zeros(self.first_row[-1] + 1, *by_token[0].shape[1:], dtype=by_token[0].dtype)
+        for values, row_of in zip(by_token, self.row_of, strict=True):
+            rows[row_of] = values[:, None]
+        return rows[:-1].split(self.num_rows)
+
+    def quantized(self, xs):
+        """By name, each rank's results that quantisation decides, given each rank's x."""
+        codes, scales, rows = zip(*(quantize(x, self.case.quantization) for x in xs), strict=True)
+        if self.case.dequantize:
+            return {"tokens": self.deliver(rows)}
+        codes = self.deliver([each.view(torch.uint8) for each in codes])
+        tokens = [each.view(torch.float8_e4m3fn) for each in codes]
+        return {"tokens": tokens, "scales": self.deliver(scales)}
 
     def _evaluate(self, inputs):
         """Each rank's float results by name. Autograd supplies the gradients."""
@@ -200,6 +292,7 @@ class World:
         clean = [{name: t.double().nan_to_num(0) for name, t in each.items()} for each in inputs]
         expected = self._evaluate(clean)
         magnitudes = self._evaluate([{name: t.abs() for name, t in c.items()} for c in clean])
+        exact = self.quantized([each["x"] for each in inputs]) if self.case.quantization else {}
         problems = []
         for rank, result in enumerate(results):
             given = inputs[rank]
@@ -207,6 +300,15 @@ class World:
             if backward:
                 dtypes |= {f"{name}.grad": name for name in ("x", "topk_weights", "rows")}
                 dtypes |= {"weights.grad": "grad_weights"} if self.case.weighted else {}
+            if exact:
+                del dtypes["tokens"]
+            if not self.case.dequantize:
+                dtypes.pop("x.grad", None)
+            assert ("scales" in result) == ("scales" in exact)
+            end = None if backward else int(self.offsets[rank, -1])  # later rows are unspecified
+            for name, want in exact.items():
+                if problem := bit_difference(result[name], want[rank], end):
+                    problems.append(f"rank {rank}, {name}: {problem}")
             checks = [
                 ("tokens_per_expert", self.counts[rank], torch.int64, 0),
                 ("offsets", self.offsets[rank], torch.int32, 0),
@@ -220,7 +322,6 @@ class World:
             for name, want, dtype, bound in checks:
                 have = result[name]
                 if not backward and name in ("tokens", "weights") and have.shape == want.shape:
-                    end = int(self.offsets[rank, -1])  # later rows are unspecified
                     have, want, bound = have[:end], want[:end], 0
                 if problem := _difference(have, want, dtype, bound):
                     problems.append(f"rank {rank}, {name}: {problem}")
@@ -235,7 +336,19 @@ def _sum_dtype(dtype):
 def _difference(have, want, dtype, bound):
     if have.shape != want.shape or have.dtype != dtype:
         return f"is {have.dtype} {list(have.shape)}, should be {dtype} {list(want.shape)}"
-    wrong = ~((have.double() - want).abs() <= bound)
+    return _describe(~((have.double() - want).abs() <= bound), have, want)
+
+
+def bit_difference(have, want, end=None):
+    """What differs in the rows before `end`, or None. Signs of zero count; all NaNs are alike."""
+    if have.shape != want.shape or have.dtype != want.dtype:
+        return _difference(have, want, want.dtype, 0)
+    have, want = have[:end].double(), want[:end].double()
+    same = (have == want) & (have.signbit() == want.signbit()) | have.isnan() & want.isnan()
+    return _describe(~same, have, want)
+
+
+def _describe(wrong, have, want):
     if not wrong.any():
         return None
     places = wrong.nonzero()

@@ -99,6 +99,10 @@ class Env:
         """This rank's group among disjoint `rank_lists`, or None. All the run's ranks call it."""
         return self._cached("sub", rank_lists, self._kind)
 
+    def nccl_group(self):
+        """The run's ranks as an NCCL group, whatever the backend."""
+        return self._cached("nccl", self._everyone, "nccl")
+
     def fresh_group(self, kind=None):
         """A new group of the run's ranks, for a test that breaks it or needs it unused."""
         return self._create(self._everyone, kind or self._kind)

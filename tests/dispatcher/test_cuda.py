@@ -5,13 +5,17 @@ import torch
 
 import ep_layers as ep
 from tests.dispatcher.trip import (
-    STATIC,
+    Captured,
     Trip,
-    both_shapes,
     caught,
     compare_each,
+    every_mode,
     make_dispatcher,
+    modes,
+    modes_for_starts,
+    on_peer,
     stall,
+    static_modes,
 )
 from tests.reference import NAN, Case, World
 
@@ -36,51 +40,35 @@ def _on_a_side_stream(env, case):
     return copies
 
 
-@both_shapes
+@every_mode
 def test_transfers_are_ordered_with_the_callers_stream(ranks, case):
     World(case, 4).compare(ranks.run(_on_a_side_stream, 4, case))
 
 
 def _host_runs_ahead(env, case):
     trip = Trip(env, case).run().run()
-    if case.max_recv_rows is None:
+    if not case.static:
         trip.dispatch()
     torch.cuda.synchronize()
     env.barrier()
-    stall(700)
+    stall(200 if env.backend == "peer" else 700)
     stall_ended = torch.cuda.current_stream().record_event()
-    if case.max_recv_rows is not None:
+    if case.static:
         trip.dispatch()
     trip.combine().backward()
     return stall_ended.query(), trip.result()
 
 
-@both_shapes
+@every_mode
 def test_the_host_waits_for_the_device_only_in_a_dynamic_dispatch(ranks, case):
     waited, results = zip(*ranks.run(_host_runs_ahead, 4, case), strict=True)
     World(case, 4).compare(results)
     assert not any(waited)
 
 
-class Captured:
-    """A whole step, backward included, in a CUDA graph."""
-
-    def __init__(self, env, case, dispatcher):
-        Trip(env, case, dispatcher).run().result()
-        self.env, self.trip, self.graph = env, Trip(env, case, dispatcher), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
-            self.trip.run()
-
-    def replay(self, case):
-        for name, tensor in World(case, self.env.num_ranks).inputs(self.env.rank).items():
-            self.trip.inputs[name].detach().copy_(tensor)
-        self.graph.replay()
-        return {name: tensor.cpu() for name, tensor in self.trip.tensors().items()}
-
-
 def _replay_in_any_order(env, cases):
-    dispatcher = make_dispatcher(env, STATIC)
-    graphs = {size: Captured(env, STATIC.but(tokens=size), dispatcher) for size in (1, 2, 8)}
+    dispatcher = make_dispatcher(env, cases[0].but(tokens=16))
+    graphs = {size: Captured(env, cases[0].but(tokens=size), dispatcher) for size in (1, 2, 8)}
     results = [
         graphs[case.tokens].replay(case)
         if case.tokens in graphs
@@ -91,9 +79,10 @@ def _replay_in_any_order(env, cases):
     return results
 
 
-def test_graphs_replay_in_any_order_with_eager_calls_between(ranks):
+@static_modes
+def test_graphs_replay_in_any_order_with_eager_calls_between(ranks, case):
     sizes = [8, 1, 1, 16, 2, 8, 5, 2, 1, 8]
-    cases = [STATIC.but(tokens=size, seed=i + 1, routing="holes") for i, size in enumerate(sizes)]
+    cases = [case.but(tokens=size, seed=i + 1, routing="holes") for i, size in enumerate(sizes)]
     compare_each(cases, ranks.run(_replay_in_any_order, 4, cases))
 
 
@@ -106,13 +95,14 @@ def _bad_id_in_a_replay(env, case):
     return caught(captured.trip.dispatcher.check), y, captured.replay(case)
 
 
-def test_an_error_in_a_replay_reaches_check(ranks):
-    errors, ys, afterwards = zip(*ranks.run(_bad_id_in_a_replay, 4, STATIC), strict=True)
+@static_modes
+def test_an_error_in_a_replay_reaches_check(ranks, case):
+    errors, ys, afterwards = zip(*ranks.run(_bad_id_in_a_replay, 4, case), strict=True)
     assert all(
         error and error.kind is ep.InvalidInput and "99" in error.message for error in errors
     )
     assert all(y.isnan().all() for y in ys)
-    World(STATIC, 4).compare(afterwards)
+    World(case, 4).compare(afterwards)
 
 
 def _grow_under_a_graph(env, small, large):
@@ -121,23 +111,36 @@ def _grow_under_a_graph(env, small, large):
     captured, before = Captured(env, small, dispatcher), dispatcher.window_bytes
     with make_dispatcher(env, large, ep_group=group) as other:
         grown = Trip(env, large, other).run().result()
-        growth = other.window_bytes - before
+        growth = dispatcher.window_bytes - before
     results = [captured.replay(small), grown]
     dispatcher.check()
     dispatcher.close()
     return [*results, captured.replay(small)], growth
 
 
-def test_growing_and_closing_leave_a_graph_whole(ranks):
-    small, large = STATIC.but(tokens=8), Case(tokens=4096)
+@modes("static", "low_latency")
+@pytest.mark.parametrize(
+    "large",
+    [
+        pytest.param(Case(tokens=(4096, 1, 1, 1)), id="by_normal"),
+        pytest.param(
+            Case(tokens=5, hidden=2048, mode="low_latency", max_tokens=512, spare_rows=0),
+            id="by_low_latency",
+            marks=on_peer,
+        ),
+    ],
+)
+def test_growing_and_closing_leave_a_graph_whole(ranks, case, large):
+    small = case.but(tokens=8)
     results, growth = zip(*ranks.run(_grow_under_a_graph, 4, small, large), strict=True)
     compare_each([small, large, small], results)
-    assert (min(growth) > 0) == (ranks.backend == "peer")
+    # Each mode has a window of its own.
+    assert (min(growth) > 0) == (ranks.backend == "peer" and small.mode == large.mode)
 
 
 def _capture_too_soon(env, case):
     trip = Trip(env, case)
-    if case.max_recv_rows is None:  # never capturable, however warm
+    if not case.static:  # never capturable, however warm
         Trip(env, case, trip.dispatcher).run()
     filler, graph = torch.zeros(1, device=env.device), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -146,11 +149,11 @@ def _capture_too_soon(env, case):
     return error, trip.run().result()
 
 
-@both_shapes
+@modes_for_starts
 def test_a_call_that_cannot_be_captured_says_what_to_do(ranks, case):
     errors, afterwards = zip(*ranks.run(_capture_too_soon, 4, case), strict=True)
     for error in errors:
-        assert ("warm up" if case.max_recv_rows else "max_recv_rows") in error.message
+        assert ("warm up" if case.static else "max_recv_rows") in error.message
     World(case, 4).compare(afterwards)
 
 
@@ -176,44 +179,49 @@ def _reserved_by_layers(env, case):
     return growth
 
 
-def test_a_host_that_runs_ahead_reserves_little_more_memory(ranks):
-    case = Case(tokens=512, hidden=2048, spare_rows=0)  # each layer frees at least 10 MiB
+@modes("static", "low_latency")
+def test_a_host_that_runs_ahead_reserves_little_more_memory(ranks, case):
+    case = Case(
+        tokens=512, hidden=2048, spare_rows=0, mode=case.mode
+    )  # each layer frees at least 10 MiB
     for blocking, overlapped in ranks.run(_reserved_by_layers, 4, case):
         assert overlapped <= 1.5 * blocking + (40 << 20)
 
 
-def _beyond_32_bits(env):
-    """The last rank sends 2^31 + 8192 elements to rank 0, and they come back doubled."""
-    num_tokens, hidden = 262_145 * (env.rank == env.num_ranks - 1), 8192
+def _beyond_32_bits(env, most_tokens, top_k, options):
+    """The last rank fills more than 2^31 elements on rank 0, and its tokens come back doubled."""
+    num_tokens, hidden = most_tokens * (env.rank == env.num_ranks - 1), 8192
     with torch.device(env.device):
         # Small integers, exact in bf16, that differ between rows 2^31 or 2^32 bytes apart.
         stamps, ripple = (
-            (torch.arange(262_145) % 251).bfloat16(),
+            (torch.arange(most_tokens) % 251).bfloat16(),
             (torch.arange(hidden) % 5).bfloat16(),
         )
         x = (stamps[:num_tokens, None] + ripple).requires_grad_()
-        ids = torch.zeros(num_tokens, 1, dtype=torch.int32)
-        weights = torch.full((num_tokens, 1), 2.0, requires_grad=True)
+        ids = torch.zeros(num_tokens, top_k, dtype=torch.int32)
+        weights = torch.full((num_tokens, top_k), 2 / top_k, requires_grad=True)
 
-    def wrong_rows(rows, factor):
+    def wrong_rows(rows, factor, repeats=1):
+        expected = stamps.repeat_interleave(repeats)[: len(rows)]
         wrong = [
             (part != factor * (stamp[:, None] + ripple)).any(dim=1)
-            for part, stamp in zip(
-                rows.detach().split(16384), stamps[: len(rows)].split(16384), strict=True
-            )
+            for part, stamp in zip(rows.detach().split(16384), expected.split(16384), strict=True)
         ]
         return torch.cat(wrong).nonzero().flatten()[:5].tolist()
 
-    with make_dispatcher(env, Case(), ep_group=env.fresh_group()) as dispatcher:
+    with make_dispatcher(
+        env, Case(), ep_group=env.fresh_group(), timeout=30, **options
+    ) as dispatcher:
         got = dispatcher.dispatch(x, ids, weights)
         y = dispatcher.combine(got.tokens, got.plan, got.weights)
-        wrong = {"tokens": wrong_rows(got.tokens, 1), "y": wrong_rows(y, 2)}
+        num_rows = int(got.offsets[-1])
+        wrong = {"tokens": wrong_rows(got.tokens[:num_rows], 1, top_k), "y": wrong_rows(y, 2)}
         y.backward(x.detach())
         dispatcher.check()
     wrong["x.grad"] = wrong_rows(x.grad, 2)
     squares = x.detach()[-2:].float().square().sum(dim=1)
-    torch.testing.assert_close(weights.grad[-2:, 0], squares, rtol=1e-4, atol=0)
-    return len(got.tokens), wrong
+    torch.testing.assert_close(weights.grad[-2:, -1], squares, rtol=1e-4, atol=0)
+    return num_rows, wrong
 
 
 def _release_memory(env):
@@ -221,14 +229,27 @@ def _release_memory(env):
     return torch.cuda.mem_get_info()[1]
 
 
-def test_offsets_beyond_32_bits(ranks):
+@pytest.mark.parametrize(
+    ("num_tokens", "top_k", "options"),
+    [
+        pytest.param(262_145, 1, {}, id="normal"),
+        pytest.param(
+            8193,
+            32,
+            {"mode": "low_latency", "max_tokens_per_rank": 8193, "max_recv_rows": 8193 * 32},
+            id="low_latency",
+            marks=on_peer,
+        ),
+    ],
+)
+def test_offsets_beyond_32_bits(ranks, num_tokens, top_k, options):
     num_ranks = 2 if ranks.backend == "peer" else 1  # loopback NCCL would take many seconds
     if min(ranks.run(_release_memory, num_ranks)) < 70e9:
         pytest.skip("needs a GPU with 80 GB")
     try:
-        results = ranks.run(_beyond_32_bits, num_ranks)
+        results = ranks.run(_beyond_32_bits, num_ranks, num_tokens, top_k, options)
     finally:
         ranks.run(_release_memory, num_ranks)
-    assert [num_rows for num_rows, _ in results] == [262_145, 0][:num_ranks]
+    assert [num_rows for num_rows, _ in results] == [num_tokens * top_k, 0][:num_ranks]
     for _, wrong in results:
         assert wrong == {"tokens": [], "y": [], "x.grad": []}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ep_layers as ep
-from tests.dispatcher.trip import STATIC, Trip, both_shapes, caught, make_dispatcher
+from tests.dispatcher.trip import Trip, caught, every_mode, make_dispatcher, modes, static_modes
 from tests.reference import Case, World
 
 CULPRIT = 2
@@ -92,8 +92,8 @@ def test_a_dispatch_that_waits_raises_on_every_rank(ranks, name):
 def _fail_quietly(trip, args):
     """A whole step on a dispatch that fails where the host does not wait. Returns the error."""
     dispatcher = trip.dispatcher
-    got = dispatcher.dispatch(*args)
-    y = dispatcher.combine(got.tokens, got.plan, got.weights)
+    got = trip.call_dispatch(*args)
+    y = trip.call_combine(got.tokens, got.plan, got.weights)
     y.sum().backward()
     error = caught(dispatcher.check)
     assert got.tokens_per_expert.tolist() == got.offsets.tolist() == [0] * trip.case.local_experts
@@ -108,10 +108,11 @@ def _bad_static_dispatch(env, case, name):
     return error, trip.run().result()
 
 
+@static_modes
 @pytest.mark.parametrize("name", BAD_DISPATCHES)
-def test_a_dispatch_that_does_not_wait_gives_nan_and_check_raises(ranks, name):
+def test_a_dispatch_that_does_not_wait_gives_nan_and_check_raises(ranks, case, name):
     _, kind, words = BAD_DISPATCHES[name]
-    run_and_judge(ranks, _bad_static_dispatch, STATIC, name, kind=kind, words=["rank 2", *words])
+    run_and_judge(ranks, _bad_static_dispatch, case, name, kind=kind, words=["rank 2", *words])
 
 
 def _one_row_too_many(env, case):
@@ -121,9 +122,10 @@ def _one_row_too_many(env, case):
     return _fail_quietly(trip, trip.dispatch_args()), tight.run().result()
 
 
+@static_modes
 @pytest.mark.parametrize("alignment", [1, 8])
-def test_max_recv_rows_one_too_small(ranks, alignment):
-    case = Case(alignment=alignment, spare_rows=0, routing="five_and_eleven", local_experts=4)
+def test_max_recv_rows_one_too_small(ranks, case, alignment):
+    case = case.but(alignment=alignment, spare_rows=0, routing="five_and_eleven", local_experts=4)
     needed = {1: 20 + 44, 8: 24 + 48}[alignment]
     words = ["rank 0", str(needed), str(needed - 1), "max_recv_rows"]
     run_and_judge(ranks, _one_row_too_many, case, kind=ep.CapacityExceeded, words=words)
@@ -132,7 +134,7 @@ def test_max_recv_rows_one_too_small(ranks, alignment):
 def _two_faults(env, case, first, second):
     trip = Trip(env, case)
     for name in (first, second):
-        trip.dispatcher.dispatch(*_arguments(env, BAD_DISPATCHES[name][0], trip.dispatch_args()))
+        trip.call_dispatch(*_arguments(env, BAD_DISPATCHES[name][0], trip.dispatch_args()))
     between = Trip(env, case, trip.dispatcher).run()
     return caught(trip.dispatcher.check), between.result()
 
@@ -140,21 +142,22 @@ def _two_faults(env, case, first, second):
 @pytest.mark.parametrize(
     "names", [("id_minus_2", "hidden"), ("hidden", "id_minus_2")], ids="-".join
 )
-def test_check_raises_the_first_error_once(ranks, names):
+@static_modes
+def test_check_raises_the_first_error_once(ranks, case, names):
     _, kind, words = BAD_DISPATCHES[names[0]]
-    run_and_judge(ranks, _two_faults, STATIC, *names, kind=kind, words=words)
+    run_and_judge(ranks, _two_faults, case, *names, kind=kind, words=words)
 
 
 def _bad_combine(env, case, name, noticed_by):
     trip = Trip(env, case).dispatch()
-    y = trip.dispatcher.combine(*_arguments(env, BAD_COMBINES[name][0], trip.combine_args()))
+    y = trip.call_combine(*_arguments(env, BAD_COMBINES[name][0], trip.combine_args()))
     error = caught(trip.dispatcher.check if noticed_by == "check" else trip.dispatch)
     assert len(y) == 16
     assert y.isnan().all()
     return error, trip.run().result()
 
 
-@both_shapes
+@every_mode
 @pytest.mark.parametrize("name", BAD_COMBINES)
 def test_a_bad_combine_gives_nan_and_check_raises(ranks, case, name):
     _, kind, words = BAD_COMBINES[name]
@@ -174,8 +177,9 @@ def _not_a_plan(env, case):
     return at_once or later, trip.run().result()
 
 
-def test_one_rank_passes_something_else_as_the_plan(ranks):
-    run_and_judge(ranks, _not_a_plan, Case(), kind=ep.InvalidInput, words=["rank 2", "plan"])
+@modes("dynamic", "low_latency")
+def test_one_rank_passes_something_else_as_the_plan(ranks, case):
+    run_and_judge(ranks, _not_a_plan, case, kind=ep.InvalidInput, words=["rank 2", "plan"])
 
 
 def _crossed(env, case, step):
@@ -192,7 +196,7 @@ def _crossed(env, case, step):
     return error, trips[0].run().result()
 
 
-@both_shapes
+@every_mode
 @pytest.mark.parametrize("step", ["dispatch", "combine", "backward"])
 def test_one_rank_runs_two_layers_in_the_other_order(ranks, case, step):
     run_and_judge(ranks, _crossed, case, step, kind=ep.RankMismatch, words=["rank 2", "order"])
@@ -204,7 +208,7 @@ def _another_operation(env, case):
     return error, trip.run().result()
 
 
-@both_shapes
+@every_mode
 def test_one_rank_combines_while_the_others_dispatch(ranks, case):
     words = ["rank 2", "combine", "dispatch"]
     run_and_judge(ranks, _another_operation, case, kind=ep.RankMismatch, words=words)
@@ -219,8 +223,13 @@ def _built_differently(env, case, changes):
 
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({"local_experts": 3}, ["num_experts", "12", "8"]), ({"alignment": 4}, ["expert_alignment"])],
-    ids=["num_experts", "expert_alignment"],
+    [
+        ({"local_experts": 3}, ["num_experts", "12", "8"]),
+        ({"alignment": 4}, ["expert_alignment"]),
+        ({"mode": "low_latency"}, ["mode", "low_latency"]),
+        ({"quantization": "fp8_block128"}, ["quantization", "fp8_block128"]),
+    ],
+    ids=["num_experts", "expert_alignment", "low_latency", "fp8"],
 )
 def test_one_rank_builds_another_dispatcher(ranks, changes, words):
     words = ["rank 2", *words]
@@ -247,6 +256,8 @@ def test_with_one_rank_malformed_arguments_raise_at_once(ranks, name):
         {"num_experts": 2.0},
         {"ep_group": "world"},
         {"mode": "fast"},
+        {"mode": "low_latency"},
+        {"dequantize": False},
         {"transport": "pigeon"},
         {"quantization": "fp3"},
         {"max_tokens_per_rank": -1},

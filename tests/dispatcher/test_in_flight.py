@@ -9,14 +9,19 @@ import torch
 import torch.distributed as dist
 
 from tests.dispatcher.trip import (
+    HOOKED,
+    LOW_LATENCY,
     STATIC,
     Trip,
-    both_shapes,
     compare_each,
     delay,
     deterministic_mode,
     differing,
+    every_mode,
     make_dispatcher,
+    modes,
+    modes_for_starts,
+    on_peer,
     poison,
     stall,
 )
@@ -31,7 +36,7 @@ def _micro_batches(env, cases):
     return [trip.result() for trip in trips]
 
 
-@both_shapes
+@every_mode
 def test_all_forward_passes_before_any_backward(ranks, case):
     cases = [case.but(seed=seed) for seed in range(6)]
     compare_each(cases, ranks.run(_micro_batches, 4, cases))
@@ -48,8 +53,10 @@ def _two_groups(env, cases):
     return [trip.result() for trip in trips]
 
 
-def test_two_groups_in_turn(ranks):
-    cases = [Case(seed=seed) for seed in range(4)]
+@modes("dynamic", "low_latency")
+def test_two_groups_in_turn(ranks, case):
+    # A pair does not know that the other pair shares its GPU, and would take half of the SMs each.
+    cases = [case.but(seed=seed, num_sms=16) for seed in range(4)]
     results = ranks.run(_two_groups, 4, cases)
     compare_each(cases[::2], [each[::2] for each in results])
     for pair in (results[::2], results[1::2]):
@@ -94,7 +101,7 @@ def _two_at_a_time(env, cases, rounds):
     return alone, int(wrong)
 
 
-@both_shapes
+@modes_for_starts
 def test_calls_in_flight_give_the_same_bits_as_one_at_a_time(ranks, case):
     cases = [case, case.but(seed=1)]
     rounds = 1000 if ranks.backend == "peer" else 50  # only the kernels have slots and counters
@@ -130,7 +137,7 @@ def _forget_hooks(env, case):
     return result
 
 
-@both_shapes
+@modes_for_starts
 def test_a_hook_may_be_dropped_or_called_twice(ranks, case):
     World(case, 4).compare(ranks.run(_forget_hooks, 4, case))
 
@@ -152,10 +159,11 @@ def _start_before_a_peer(env, case):
     return trip.result()
 
 
-def test_with_static_shapes_a_start_does_not_wait_for_other_ranks(ranks):
+@modes("static", "low_latency")
+def test_with_static_shapes_a_start_does_not_wait_for_other_ranks(ranks, case):
     if ranks.backend == "nccl":
         pytest.xfail("on a GPU the collective transport compares headers between the hosts")
-    World(STATIC, 4).compare(ranks.run(_start_before_a_peer, 4, STATIC))
+    World(case, 4).compare(ranks.run(_start_before_a_peer, 4, case))
 
 
 def _lap(env, cases):
@@ -170,7 +178,7 @@ def _lap(env, cases):
     return [trip.result() for trip in trips]
 
 
-@both_shapes
+@every_mode
 def test_fast_ranks_do_not_lap_a_slow_one(ranks, case):
     cases = [case.but(seed=seed) for seed in range(3)]
     compare_each(cases, ranks.run(_lap, 4, cases))
@@ -186,8 +194,10 @@ def _drift(env, case):
     return results[0], [differing(results[0], result) for result in results[1:]]
 
 
-def test_twenty_runs_with_random_delays_give_the_same_bits(ranks):
-    case = Case(tokens=100, top_k=8, local_experts=4, hidden=64, dtype=torch.float32)
+@modes("dynamic", "low_latency", "hooks")
+def test_twenty_runs_with_random_delays_give_the_same_bits(ranks, case):
+    case = case.but(tokens=100, max_tokens=100, top_k=8, local_experts=4, hidden=64)
+    case = case.but(dtype=torch.float32)
     results, differences = zip(*ranks.run(_drift, 4, case), strict=True)
     World(case, 4).compare(results)
     assert differences == ([[]] * 19,) * 4
@@ -211,7 +221,7 @@ def _free_inputs_early(env, case):
     return trip.result()
 
 
-@both_shapes
+@modes_for_starts
 def test_inputs_may_be_freed_right_after_the_start(ranks, case):
     World(case, 4).compare(ranks.run(_free_inputs_early, 4, case), backward=False)
 
@@ -235,8 +245,17 @@ def _poisoned_steps(env, cases):
         Case(local_experts=4, routing="five_and_eleven", alignment=128, spare_rows=200),
         Case(local_experts=4, routing="five_and_eleven", alignment=128, hidden=100),
         Case(routing="holes", alignment=8, weighted=False, max_recv_rows=150),
+        LOW_LATENCY.but(local_experts=4, routing="five_and_eleven", alignment=128),
+        pytest.param(HOOKED.but(routing="holes", alignment=8, hidden=100), marks=on_peer),
+        Case(routing="holes", alignment=8, hidden=200, quantization="fp8_block128"),
+        LOW_LATENCY.but(
+            routing="holes", alignment=8, quantization="fp8_block128", dequantize=False
+        ),
     ],
-    ids=["static", "dynamic_odd_rows", "holes"],
+    ids=[
+        *("static", "dynamic_odd_rows", "holes"),
+        *("low_latency", "low_latency_hooks", "fp8", "low_latency_fp8"),
+    ],
 )
 def test_unwritten_memory_is_never_read(ranks, case):
     cases = [case.but(seed=seed) for seed in range(3)]
@@ -253,7 +272,7 @@ def _deterministic(env, case):
     return trip.result()
 
 
-@both_shapes
+@every_mode
 def test_deterministic_mode_with_a_busy_compute_stream(ranks, case):
     World(case, 4).compare(ranks.run(_deterministic, 4, case))
 
@@ -281,7 +300,7 @@ def _many_forwards(env, case, rounds):
     return sizes[1] - sizes[0], trip.got.tokens.nbytes
 
 
-@both_shapes
+@modes("dynamic", "static", "hooks")
 def test_forward_passes_without_a_backward_leak_nothing(ranks, case):
     rounds = 1000 if ranks.backend == "peer" else 100
     for growth, one_result in ranks.run(_many_forwards, 4, case, rounds):
@@ -290,9 +309,9 @@ def test_forward_passes_without_a_backward_leak_nothing(ranks, case):
 
 def _beside_an_all_gather(env, case):
     on_gpu = env.device.type == "cuda"
-    group = env.fresh_group("nccl") if env.backend == "peer" else env.group
+    group = env.nccl_group() if env.backend == "peer" else env.group
     side = torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext()
-    trip, gathered = Trip(env, case), []
+    trip, gathered = Trip(env, case, make_dispatcher(env, case, timeout=60)), []
 
     def all_gather():
         with side:
@@ -314,12 +333,14 @@ def _beside_an_all_gather(env, case):
     return result
 
 
-def test_the_callers_collectives_run_between_a_start_and_its_hook(ranks):
+@modes("static", "low_latency")
+def test_the_callers_collectives_run_between_a_start_and_its_hook(ranks, case):
     num_ranks = 2 if ranks.backend == "peer" else 4
-    World(STATIC, num_ranks).compare(ranks.run(_beside_an_all_gather, num_ranks, STATIC))
+    World(case, num_ranks).compare(ranks.run(_beside_an_all_gather, num_ranks, case))
 
 
 @pytest.mark.backends("peer", "nccl")
-def test_the_callers_collectives_with_one_device_connection(ranks):
+def test_the_callers_collectives_with_one_device_connection_normal_and_low_latency(ranks):
     with ranks.throwaway(2, environ={"CUDA_DEVICE_MAX_CONNECTIONS": "1"}) as own:
-        World(STATIC, 2).compare(own.run(_beside_an_all_gather, 2, STATIC))
+        for case in STATIC, LOW_LATENCY:
+            World(case, 2).compare(own.run(_beside_an_all_gather, 2, case))

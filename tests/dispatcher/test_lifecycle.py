@@ -12,7 +12,17 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import ep_layers as ep
-from tests.dispatcher.trip import STATIC, Trip, caught, make_dispatcher, recorded_log
+from tests.dispatcher.trip import (
+    HOOKED,
+    LOW_LATENCY,
+    STATIC,
+    Trip,
+    caught,
+    make_dispatcher,
+    modes,
+    on_peer,
+    recorded_log,
+)
 from tests.reference import Case, World
 
 ABSENT = 1
@@ -86,10 +96,11 @@ def _close_in_turn(env, case):
     return results, error
 
 
-def test_closing_needs_no_peer_and_harms_no_other_dispatcher(ranks):
-    results, errors = zip(*ranks.run(_close_in_turn, 4, Case()), strict=True)
+@modes("dynamic", "low_latency")
+def test_closing_needs_no_peer_and_harms_no_other_dispatcher(ranks, case):
+    results, errors = zip(*ranks.run(_close_in_turn, 4, case), strict=True)
     for by_rank in zip(*results, strict=True):
-        World(Case(), 4).compare(by_rank)
+        World(case, 4).compare(by_rank)
     assert all("closed" in error.message for error in errors)
 
 
@@ -97,19 +108,21 @@ def _late(env, case):
     trip = Trip(env, case, make_dispatcher(env, case, timeout=10))
     Trip(env, case).run()
     for step in (trip.dispatch, trip.dispatch, trip.combine):  # the first also connects
-        time.sleep(env.rank == ABSENT)
+        time.sleep(0.3 * (env.rank == ABSENT))
         step()
     return trip.backward().result()
 
 
-def test_a_late_rank_is_waited_for(ranks):
-    World(Case(), 4).compare(ranks.run(_late, 4, Case()))
+@modes("dynamic", "low_latency")
+def test_a_late_rank_is_waited_for(ranks, case):
+    World(case, 4).compare(ranks.run(_late, 4, case))
 
 
 def _impatient_trip(env, case, group, connect=True):
     """A Trip whose Dispatcher has a short timeout, on a group that connected at leisure."""
     patient = Trip(env, case, make_dispatcher(env, case, ep_group=group)).run()
-    impatient = Trip(env, case, make_dispatcher(env, case, ep_group=group, timeout=1.5))
+    timeout = 0.5 if env.backend == "peer" else 1.5
+    impatient = Trip(env, case, make_dispatcher(env, case, ep_group=group, timeout=timeout))
     env.synchronize()
     env.barrier()
     if connect:
@@ -140,6 +153,8 @@ def _too_late(env, case, step):
         pytest.param(Case(), "connect", id="connect", marks=pytest.mark.backends("cpu", "peer")),
         pytest.param(STATIC, "combine", id="queued", marks=pytest.mark.backends("cpu", "peer")),
         pytest.param(Case(), "backward", id="backward", marks=pytest.mark.backends("cpu", "peer")),
+        pytest.param(LOW_LATENCY, "dispatch", id="low_latency-dispatch", marks=on_peer),
+        pytest.param(HOOKED, "combine", id="low_latency_hooks-combine", marks=on_peer),
     ],
 )
 def test_a_rank_that_is_too_late_is_named_and_that_is_final(ranks, case, step):
@@ -162,9 +177,10 @@ def _killed(env, case):
     return caught(trip.run, trip.dispatcher.check)
 
 
-def test_a_killed_rank_is_named(ranks):
+@modes("dynamic", "low_latency")
+def test_a_killed_rank_is_named(ranks, case):
     with ranks.throwaway(_size(ranks)) as own:
-        outcomes = own.run_to_exit(_killed, _size(ranks), Case())
+        outcomes = own.run_to_exit(_killed, _size(ranks), case)
     assert outcomes.pop(ABSENT).exit_code == -signal.SIGKILL
     for outcome in outcomes:
         assert (outcome.value.kind, outcome.value.ranks) == (ep.PeerTimeout, [ABSENT])
@@ -205,21 +221,24 @@ def _wait_for_exit(pid):
 
 def _leave(env, case):
     trip = Trip(env, case, make_dispatcher(env, case, timeout=600)).run()
+    decoding = Trip(env, LOW_LATENCY, make_dispatcher(env, LOW_LATENCY, timeout=600)).run()
     trip.dispatcher.check()
     pids = env.gather(os.getpid())
     if env.rank == 0:
         if env.backend != "nccl":  # where a start waits for the other hosts
-            trip.dispatcher.start_dispatch(*trip.dispatch_args())
+            for each in decoding, trip:
+                each.dispatcher.start_dispatch(*each.dispatch_args())
         # What the interpreter does with an exception that nothing catches.
         sys.last_value = RuntimeError("a fault in the user's code")
         sys.exit(1)
     _wait_for_exit(pids[env.rank - 1])
     if env.rank == 2:
         trip.dispatcher.close()
+        decoding.dispatcher.close()
     sys.exit(0)
 
 
-def test_ranks_that_raise_or_exit_one_by_one_all_end(ranks):
+def test_ranks_that_raise_or_exit_one_by_one_all_end_normal_and_low_latency(ranks):
     with ranks.throwaway(_size(ranks), spawn=True) as own:
         outcomes = own.run_to_exit(_leave, _size(ranks), STATIC)
     assert [outcome.exit_code for outcome in outcomes] == [1, 0, 0][: _size(ranks)]

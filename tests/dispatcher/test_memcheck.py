@@ -1,7 +1,9 @@
 """Every kernel and path at tiny sizes. `make memcheck` runs this file under compute-sanitizer.
 
-The ranks are whole interpreters, which the sanitizer follows, and share the GPU without MPS.
+The ranks are then whole interpreters, which the sanitizer follows, and share the GPU without MPS.
 """
+
+import os
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from tests.reference import Case
 pytestmark = pytest.mark.backends("peer")
 
 SMALL = Case(tokens=(9, 5), hidden=64, routing="holes", num_sms=2)
-CASES = [
+NORMAL = [
     *(
         SMALL.but(dtype=dtype, weighted=weighted, **path)
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
@@ -34,12 +36,40 @@ CASES = [
     SMALL.but(spare_rows=11, alignment=8, hidden=7),
     SMALL.but(tokens=(1, 40), combine_hidden=2**16, num_sms=8),  # the window grows
 ]
-TIMEOUT = 300
+FP8 = [
+    *(
+        SMALL.but(quantization=kind, dequantize=dequantize, alignment=4, **path)
+        for kind, dequantize in [("fp8_block128", True), ("fp8_block128_pow2", False)]
+        for path in (
+            {"hidden": 256},
+            {"hidden": 256, "tma": False},
+            {"hidden": 144, "dtype": torch.float32},
+            {"hidden": 131, "dtype": torch.float16, "spare_rows": 3},
+            {"hidden": 7168 + 16, "tokens": 3},
+        )
+    ),
+]
 
 
-def _fail_in_every_way(env):
+def _in_low_latency_mode(cases):
+    # An odd period, so that each path meets both kinds of call.
+    cases = [case.but(mode="low_latency", hooks=i % 5 in (1, 3)) for i, case in enumerate(cases)]
+    return [case.but(spare_rows=0) if case.combine_hidden else case for case in cases]
+
+
+CASES = {
+    "normal": NORMAL,
+    "fp8": FP8,
+    "low_latency": _in_low_latency_mode(NORMAL),
+    "low_latency_fp8": _in_low_latency_mode(FP8),
+}
+SANITIZED = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ  # as `make memcheck` sets it
+TIMEOUT = 300 if SANITIZED else 10
+
+
+def _fail_in_every_way(env, like):
     """Failed calls have paths of their own, and a bad id must not become an address."""
-    case = SMALL.but(routing="distinct", spare_rows=0)
+    case = like.but(routing="distinct", spare_rows=0)
     errors = []
     for bad_id, options in [(10**6, {}), (-7, {"max_recv_rows": None}), (0, {"max_recv_rows": 1})]:
         trip = Trip(env, case, make_dispatcher(env, case, timeout=TIMEOUT, **options))
@@ -53,23 +83,34 @@ def _fail_in_every_way(env):
     return errors
 
 
-def _everything(env):
+def _everything(env, cases):
     results = []
-    for case in CASES:
+    for case in cases:
         before = ep.kernels.launch_count()
         trip = Trip(env, case, make_dispatcher(env, case, timeout=TIMEOUT))
         results.append(trip.run().result())
         assert ep.kernels.launch_count() > before
-    with make_dispatcher(env, SMALL, ep_group=env.fresh_group(), timeout=TIMEOUT) as last_user:
-        Trip(env, SMALL, last_user).run()  # closing has a kernel too
-    return results, _fail_in_every_way(env)
+    with make_dispatcher(env, cases[0], ep_group=env.fresh_group(), timeout=TIMEOUT) as last_user:
+        trip = Trip(env, cases[0], last_user).run()
+        for _ in range(5):  # dropped hooks and closing have kernels too
+            last_user.start_dispatch(*trip.dispatch_args())
+    return results, _fail_in_every_way(env, cases[0])
 
 
-def test_every_kernel_and_path(ranks):
+@pytest.fixture(scope="module")
+def watched(ranks):
+    if not SANITIZED:
+        yield ranks
+        return
     with ranks.within(TIMEOUT).throwaway(2, spawn=True, mps=False) as own:
-        for num_ranks in (1, 2):
-            results, errors = zip(*own.run(_everything, num_ranks), strict=True)
-            compare_each(CASES, results)
-            for each in errors:
-                kinds = [error and error.kind for error in each]
-                assert kinds == [ep.InvalidInput, ep.InvalidInput, ep.CapacityExceeded]
+        yield own
+
+
+@pytest.mark.parametrize("num_ranks", [2, 1])
+@pytest.mark.parametrize("name", CASES)
+def test_every_kernel_and_path(watched, name, num_ranks):
+    results, errors = zip(*watched.run(_everything, num_ranks, CASES[name]), strict=True)
+    compare_each(CASES[name], results)
+    for each in errors:
+        kinds = [error and error.kind for error in each]
+        assert kinds == [ep.InvalidInput, ep.InvalidInput, ep.CapacityExceeded]

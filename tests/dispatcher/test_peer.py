@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ep_layers as ep
-from tests.dispatcher.trip import Trip, caught, make_dispatcher, recorded_log
+from tests.dispatcher.trip import LOW_LATENCY, Trip, caught, make_dispatcher, modes, recorded_log
 from tests.reference import Case, World
 
 pytestmark = pytest.mark.backends("peer")
@@ -41,8 +41,9 @@ def _redispatch(env, case):
     return trip.got.tokens, ep.autograd.redispatch(trip.inputs["x"], trip.got.plan)()
 
 
-def test_a_saved_plan_sends_rows_to_the_same_places(ranks):
-    for tokens, again in ranks.run(_redispatch, 4, Case(routing="holes", alignment=8)):
+@modes("dynamic", "low_latency")
+def test_a_saved_plan_sends_rows_to_the_same_places(ranks, case):
+    for tokens, again in ranks.run(_redispatch, 4, case.but(routing="holes", alignment=8)):
         assert torch.equal(tokens, again)
 
 
@@ -104,8 +105,12 @@ def _refused(env, case):
 
 @pytest.mark.parametrize(
     ("case", "word"),
-    [(Case(dtype=torch.float64), "float64"), (Case(local_experts=8193), "16384")],
-    ids=["fp64", "too_many_experts"],
+    [
+        (Case(dtype=torch.float64), "float64"),
+        (Case(local_experts=8193), "16384"),
+        (LOW_LATENCY.but(local_experts=2049), "4096"),
+    ],
+    ids=["fp64", "too_many_experts", "low_latency-too_many_experts"],
 )
 def test_its_limits_are_stated(ranks, case, word):
     for error in ranks.run(_refused, 2, case):
@@ -135,10 +140,13 @@ def _profile(env, cases):
     return [list(itertools.islice(shapes, count)) for count in launches]
 
 
-def test_the_profiler_sees_num_sms_kept_and_both_paths_taken(ranks):
+def test_the_profiler_sees_num_sms_kept_and_both_paths_taken_normal_and_low_latency(ranks):
     case = Case(tokens=500, weighted=False, num_sms=3)
     has_tma = torch.cuda.get_device_capability() >= (9, 0)
-    for usual, vector in ranks.run(_profile, 2, [case, case.but(tma=False)]):
+    decoding = case.but(mode="low_latency", tokens=100)
+    cases = [case, case.but(tma=False), decoding, decoding.but(hooks=True)]
+    for usual, vector, blocking, hooked in ranks.run(_profile, 2, cases):
+        assert max(blocks for blocks, _ in blocking + hooked) == 3
         assert max(blocks for blocks, _ in usual + vector) == 3
         # Only the TMA path passes rows through shared memory.
         least_usual, most_vector = min(s for _, s in usual), max(s for _, s in vector)

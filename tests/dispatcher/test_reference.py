@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import ep_layers as ep
-from tests.dispatcher.trip import Trip, make_dispatcher, round_trip
+from tests.dispatcher.trip import Trip, make_dispatcher, on_peer, round_trip
 from tests.reference import Case, World, dense_moe
 
 FP64 = {"dtype": torch.float64, "weight_dtype": torch.float64}
@@ -57,7 +57,7 @@ CASES = {
 # One or two SMs take many tokens each, so that every stage of a mover's ring is used again.
 PEER_CASES = {
     "one_sm": Case(num_sms=1, tokens=300, top_k=4, hidden=128, routing="holes", alignment=16),
-    "two_sms_long_rows": Case(num_sms=2, tokens=24, hidden=7168, dtype=torch.float32),
+    "two_sms_long_rows": Case(num_sms=2, tokens=(24, 2, 3), hidden=7168, dtype=torch.float32),
     "deepseek": Case(tokens=6, hidden=7168, top_k=8, local_experts=32),
 }
 PEER_CASES |= {
@@ -69,43 +69,84 @@ PEER_CASES |= {
 }
 
 
+# Where running every case would only repeat another sweep.
+SAMPLE = {"default", "fp64", "K64", "idle_ranks", "alignment_3", "many_tokens", "static_spare"}
+
+
+def _backends(name, case, num_ranks):
+    backends = set() if case.dtype == torch.float64 else {"peer"}
+    if name in PEER_CASES:
+        return backends
+    if name in SAMPLE or num_ranks in (1, 3, 4):
+        backends.add("cpu")
+    if num_ranks in (1, 4):  # each group size costs NCCL seconds to start
+        backends.add("nccl")
+    return backends
+
+
+def in_low_latency_mode(case, num_ranks, hooks):
+    case = case.but(mode="low_latency", hooks=hooks)
+    worst_rows = num_ranks * max(case.shape(rank)[0] for rank in range(num_ranks)) * case.top_k
+    if case.spare_rows is None and num_ranks * worst_rows * case.hidden > 2**19:
+        return case.but(spare_rows=3)  # the default N would keep the reference busy
+    return case
+
+
 def _sweep():
     for num_ranks in (1, 2, 3, 4, 8):
-        for name, case in (CASES | PEER_CASES).items():
-            backends = {"peer"} if name in PEER_CASES else {"cpu", "peer", "nccl"}
-            if case.dtype == torch.float64:
-                backends.discard("peer")
-            if num_ranks not in (1, 4):  # each group size costs NCCL seconds to start
-                backends.discard("nccl")
-            marks = pytest.mark.backends(*backends)
-            yield pytest.param(num_ranks, case, id=f"R{num_ranks}-{name}", marks=marks)
+        for number, (name, case) in enumerate((CASES | PEER_CASES).items()):
+            backends = _backends(name, case, num_ranks)
+            yield f"R{num_ranks}-{name}", num_ranks, case, backends
+            if name == "K_by_rank" or (num_ranks == 2 and name not in SAMPLE):
+                continue
+            if name not in SAMPLE or num_ranks not in (1, 4):
+                backends = backends & {"peer"}
+            # Every case takes both kinds of call, on one group size or another.
+            hooks = (number + (num_ranks > 3)) % 2 == 1
+            label = f"R{num_ranks}-low_latency{'_hooks' * hooks}-{name}"
+            yield label, num_ranks, in_low_latency_mode(case, num_ranks, hooks), backends
 
 
-@pytest.mark.parametrize(("num_ranks", "case"), list(_sweep()))
+@pytest.mark.parametrize(
+    ("num_ranks", "case"),
+    [
+        pytest.param(num_ranks, case, id=label, marks=pytest.mark.backends(*backends))
+        for label, num_ranks, case, backends in _sweep()
+    ],
+)
 def test_matches_the_reference(ranks, num_ranks, case):
     World(case, num_ranks).compare(ranks.run(round_trip, num_ranks, case))
 
 
+both_modes = pytest.mark.parametrize("mode", ["normal", pytest.param("low_latency", marks=on_peer)])
+
+
 @pytest.mark.backends("cpu", "peer")
-def test_six_ranks(ranks):
-    case = Case(top_k=16, local_experts=3, hidden=136)
+@pytest.mark.parametrize("mode", ["normal", "low_latency"])
+def test_six_ranks(ranks, mode):
+    case = Case(tokens=(16, 3), top_k=16, local_experts=3, hidden=136, mode=mode)
     World(case, 6).compare(ranks.run(round_trip, 6, case))
 
 
+@both_modes
 @pytest.mark.parametrize("name", ["default", "holes_unweighted", "no_tokens", "static_spare"])
-def test_with_no_group(ranks, name):
-    World(CASES[name], 1).compare([ranks.run_alone(round_trip, CASES[name])])
+def test_with_no_group(ranks, name, mode):
+    case = CASES[name].but(mode=mode)
+    World(case, 1).compare([ranks.run_alone(round_trip, case)])
 
 
+@both_modes
 @pytest.mark.parametrize("name", ["default", "alignment_128", "static_spare"])
-def test_with_no_gradients(ranks, name):
-    results = ranks.run(round_trip, 4, CASES[name], backward=False)
-    World(CASES[name], 4).compare(results, backward=False)
+def test_with_no_gradients(ranks, name, mode):
+    case = CASES[name].but(mode=mode)
+    World(case, 4).compare(ranks.run(round_trip, 4, case, backward=False), backward=False)
 
 
 @pytest.mark.backends("cpu", "peer")
-def test_the_largest_number_of_experts(ranks):
-    case = Case(local_experts=16384 // 2, top_k=8, tokens=100, hidden=8, routing="repeats")
+@pytest.mark.parametrize(("mode", "num_experts"), [("normal", 16384), ("low_latency", 4096)])
+def test_the_largest_number_of_experts(ranks, mode, num_experts):
+    case = Case(top_k=8, tokens=100, hidden=8, routing="repeats", mode=mode)
+    case = case.but(local_experts=num_experts // 2)
     World(case, 2).compare(ranks.run(round_trip, 2, case))
 
 
@@ -124,34 +165,45 @@ RANDOM_CASES = st.builds(
     strides=st.sampled_from(["contiguous", "every_other", "wide_rows", "transposed", "misaligned"]),
     num_sms=st.none() | st.integers(1, 16),
     tma=st.booleans(),
+    hooks=st.booleans(),
     seed=st.integers(0, 10**6),
 )
 
 
-def test_random_cases(ranks):
+@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
+@both_modes
+def test_random_cases(ranks, mode, fp8):
     sizes = [1, 4] if ranks.backend == "nccl" else [1, 2, 3, 4]
+    kinds = st.sampled_from(["fp8_block128", "fp8_block128_pow2"] if fp8 else [None])
 
     # No shrinking: a failure may be a hang, and each attempt would then cost a deadline.
-    @settings(max_examples=60, derandomize=True, deadline=None, phases=[Phase.generate])
-    @given(RANDOM_CASES, st.sampled_from(sizes))
-    def check(case, num_ranks):
+    @settings(
+        max_examples=15 if fp8 else 40, derandomize=True, deadline=None, phases=[Phase.generate]
+    )
+    @given(RANDOM_CASES, st.sampled_from(sizes), kinds, st.booleans())
+    def check(case, num_ranks, quantization, dequantize):
+        case = case.but(quantization=quantization, dequantize=dequantize or not fp8)
+        if mode == "low_latency":
+            case = in_low_latency_mode(case, num_ranks, case.hooks)
         World(case, num_ranks).compare(ranks.run(round_trip, num_ranks, case))
 
     check()
 
 
-def _sum_small_terms(env, tma):
-    trip = Trip(env, Case(top_k=64, routing="one_expert_each", weighted=False, tma=tma))
+def _sum_small_terms(env, tma, mode):
+    case = Case(top_k=64, routing="one_expert_each", weighted=False, tma=tma, mode=mode)
+    trip = Trip(env, case.but(hidden=32))
     for name in ("rows", "grad_tokens"):  # a token's rows are adjacent: 256, then 63 ones
         trip.inputs[name].detach().fill_(1)[::64] = 256
     result = trip.run().result()
     return result["y"].unique().tolist(), result["x.grad"].unique().tolist()
 
 
+@both_modes
 @pytest.mark.parametrize("tma", [True, False], ids=["tma", "vector"])
-def test_sums_accumulate_in_fp32(ranks, tma):
+def test_sums_accumulate_in_fp32(ranks, tma, mode):
     # In bf16 256 + 1 is 256, and 319 rounds to 320.
-    assert ranks.run(_sum_small_terms, 4, tma) == [([320], [320])] * 4
+    assert ranks.run(_sum_small_terms, 4, tma, mode) == [([320], [320])] * 4
 
 
 def _expert_weights(world):
@@ -185,8 +237,9 @@ def _train_step(env, case):
 @pytest.mark.parametrize(
     "name", ["default", "holes_unweighted", "idle_ranks", "one_rank_receives", "static_spare"]
 )
-def test_a_mixture_of_experts_matches_the_dense_one(ranks, name):
-    world = World(CASES[name].but(hidden=32, dtype=torch.float32), 4)
+@both_modes
+def test_a_mixture_of_experts_matches_the_dense_one(ranks, name, mode):
+    world = World(CASES[name].but(hidden=32, dtype=torch.float32, mode=mode), 4)
     inputs = [world.inputs(rank) for rank in range(4)]
     x, topk_weights = (
         torch.cat([each[key] for each in inputs]).double().requires_grad_()
@@ -248,15 +301,18 @@ def test_gradcheck(ranks, num_ranks, changes):
     assert ranks.run(_gradcheck, num_ranks, case) == [True] * num_ranks
 
 
-def test_the_reference_notices_one_wrong_element():
-    case = Case(tokens=5, hidden=8, alignment=4, routing="holes")
+@pytest.mark.parametrize(
+    "changes", [{}, {"quantization": "fp8_block128", "dequantize": False}], ids=["plain", "fp8"]
+)
+def test_the_reference_notices_one_wrong_element(changes):
+    case = Case(tokens=5, hidden=8, alignment=4, routing="holes", **changes)
     world = World(case, 1)
     env = types.SimpleNamespace(device="cpu")
-    trip = Trip(env, case, ep.Dispatcher(world.num_experts, expert_alignment=4))
+    trip = Trip(env, case, ep.Dispatcher(world.num_experts, expert_alignment=4, **changes))
     result = trip.run().result()
     world.compare([result])
     for name, tensor in result.items():
         wrong = tensor.clone()
-        wrong.view(-1)[-1] += 1
+        wrong.view(torch.uint8 if wrong.itemsize == 1 else wrong.dtype).view(-1)[-1] += 1
         with pytest.raises(AssertionError, match=f"rank 0, {name}: 1 of"):
             world.compare([result | {name: wrong}])

@@ -20,7 +20,30 @@ from tests.reference import NAN, Case, World
 
 # With room for any routing of the default Case on 4 ranks, so that one Dispatcher serves all seeds.
 STATIC = Case(max_recv_rows=128)
-both_shapes = pytest.mark.parametrize("case", [Case(), STATIC], ids=["dynamic", "static"])
+LOW_LATENCY = Case(mode="low_latency", max_tokens=16)
+HOOKED = LOW_LATENCY.but(hooks=True)
+
+# Low-latency mode has kernels of its own on the peer transport, where a blocking call also differs
+# from a start and its hook. On the collective transport it is the static path.
+on_peer = pytest.mark.backends("peer")
+_MODES = {
+    "dynamic": pytest.param(Case(), id="dynamic"),
+    "static": pytest.param(STATIC, id="static"),
+    "low_latency": pytest.param(LOW_LATENCY, id="low_latency", marks=on_peer),
+    "hooks": pytest.param(HOOKED, id="low_latency_hooks", marks=on_peer),
+}
+
+
+def modes(*names):
+    return pytest.mark.parametrize("case", [_MODES[name] for name in names])
+
+
+every_mode = modes(*_MODES)
+static_modes = modes("static", "low_latency", "hooks")
+modes_for_starts = modes("dynamic", "static", "low_latency")  # for tests that call start_* anyway
+
+# Seconds. A test whose kernels never meet costs this much.
+_TIMEOUTS = {"cpu": 120, "nccl": 30, "peer": 8}
 
 
 def make_dispatcher(env, case, **options):
@@ -31,11 +54,13 @@ def make_dispatcher(env, case, **options):
         "transport": env.transport,
         "expert_alignment": case.alignment,
         "num_sms": case.num_sms,
-        "timeout": 120 if env.backend == "cpu" else 30,
+        "timeout": _TIMEOUTS[env.backend],
+        "mode": case.mode,
+        "quantization": case.quantization,
+        "dequantize": case.dequantize,
     }
-    if world.max_recv_rows is not None:
-        defaults["max_recv_rows"] = world.max_recv_rows
-        defaults["max_tokens_per_rank"] = max(1, *map(len, world.ids))
+    if case.static:
+        defaults |= {"max_recv_rows": world.max_recv_rows, "max_tokens_per_rank": world.max_tokens}
     return ep.Dispatcher(world.num_experts, **defaults | options)
 
 
@@ -73,7 +98,7 @@ class Trip:
             name: _place(tensor, case.strides, env.device)
             for name, tensor in World(case, num_ranks).inputs(rank).items()
         }
-        self.leaves = ["x", "topk_weights", "rows"] if backward else []
+        self.leaves = ["topk_weights", "rows", *["x"] * case.dequantize] if backward else []
         for name in self.leaves:
             self.inputs[name].requires_grad_()
         self.grads = {}
@@ -85,21 +110,31 @@ class Trip:
         weights = [self.got.weights] if self.case.weighted else []
         return self.inputs["rows"], self.got.plan, *weights
 
+    def call_dispatch(self, *args):
+        dispatcher = self.dispatcher
+        return dispatcher.start_dispatch(*args)() if self.case.hooks else dispatcher.dispatch(*args)
+
+    def call_combine(self, *args):
+        dispatcher = self.dispatcher
+        return dispatcher.start_combine(*args)() if self.case.hooks else dispatcher.combine(*args)
+
     def dispatch(self):
         switch = {} if self.case.tma else {"EP_LAYERS_DISABLE_TMA": "1"}
         with mock.patch.dict(os.environ, switch) if switch else contextlib.nullcontext():
-            self.got = self.dispatcher.dispatch(*self.dispatch_args())
+            self.got = self.call_dispatch(*self.dispatch_args())
         return self
 
     def combine(self):
-        self.y = self.dispatcher.combine(*self.combine_args())
+        self.y = self.call_combine(*self.combine_args())
         return self
 
     def forward(self):
         return self.dispatch().combine()
 
     def backward(self):
-        outputs = {"grad_y": self.y, "grad_tokens": self.got.tokens}
+        outputs = {"grad_y": self.y}
+        if self.case.dequantize:
+            outputs["grad_tokens"] = self.got.tokens
         wanted = {name: self.inputs[name] for name in self.leaves}
         if self.case.weighted:
             wanted["weights"] = self.got.weights
@@ -116,9 +151,9 @@ class Trip:
 
     def tensors(self):
         """The results by name, where they lie, without waiting for them."""
-        names = ("tokens", "weights", "tokens_per_expert", "offsets")
+        names = ("tokens", "scales", "weights", "tokens_per_expert", "offsets")
         found = {name: getattr(self.got, name) for name in names} | {"y": self.y} | self.grads
-        return {name: tensor.detach() for name, tensor in found.items()}
+        return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}
 
     def result(self):
         """What World.compare takes. Raises whatever the Dispatcher has to report."""
@@ -129,7 +164,8 @@ class Trip:
 def round_trip(env, case, backward=True):
     trip = Trip(env, case, backward=backward)
     before = ep.kernels.launch_count() if env.backend == "peer" else 0
-    result = trip.run().result()
+    with torch.set_grad_enabled(backward):
+        result = trip.run().result()
     assert trip.dispatcher.transport == env.transport
     if env.backend == "peer":
         assert ep.kernels.launch_count() - before >= (4 if backward else 2)
@@ -142,12 +178,28 @@ def round_trip(env, case, backward=True):
     assert (got.plan.num_tokens, got.plan.top_k) == case.shape(env.rank)
     assert got.plan.num_rows == len(got.tokens)
     assert {tensor.device for tensor in trip.tensors().values()} == {env.device}
-    if trip.dispatcher.max_recv_rows is None:
+    if not case.static:
         assert got.tokens_per_expert_cpu.device.type == "cpu"
         assert got.tokens_per_expert_cpu.tolist() == result["tokens_per_expert"].tolist()
     else:
         assert got.tokens_per_expert_cpu is None
     return result
+
+
+class Captured:
+    """A whole step, backward included, in a CUDA graph."""
+
+    def __init__(self, env, case, dispatcher):
+        Trip(env, case, dispatcher).run().result()
+        self.env, self.trip, self.graph = env, Trip(env, case, dispatcher), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.trip.run()
+
+    def replay(self, case):
+        for name, tensor in World(case, self.env.num_ranks).inputs(self.env.rank).items():
+            self.trip.inputs[name].detach().copy_(tensor)
+        self.graph.replay()
+        return {name: tensor.cpu() for name, tensor in self.trip.tensors().items()}
 
 
 def compare_each(cases, results, **options):
