@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ep_layers.errors import InvalidInput
 from ep_layers.modules import arguments
 from ep_layers.modules.activations import is_gated
+from ep_layers.modules.fused_experts import fused_experts, obstacle
 from ep_layers.modules.plain_experts import Matrices, Redispatch, plain_experts
 from ep_layers.modules.sharding import ExpertSharding
 from ep_layers.plan import Dispatched
@@ -25,6 +26,8 @@ class Experts(nn.Module):
         fused: True for the fused kernels or an error, False for plain PyTorch, None to choose.
         num_sms: the most SMs that a fused kernel occupies. None is all of them.
     """
+
+    down_proj: nn.Parameter
 
     def __init__(
         self,
@@ -58,8 +61,6 @@ class Experts(nn.Module):
             self.register_parameter(name, nn.Parameter(values))
         self.reset_parameters()
 
-    down_proj: nn.Parameter
-
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw weights as nn.Linear does, the same ones however the experts are split.
@@ -92,8 +93,19 @@ class Experts(nn.Module):
         """
         rows = got.tokens
         matrices = Matrices(*(getattr(self, name).to(rows.dtype) for name in self._names))
-        if self.fused:
-            raise InvalidInput("fused is True, but there are no fused kernels; leave it unset")
+        if self.fused is not False:
+            reason = obstacle(rows, matrices.down.shape[-1])
+            if reason is not None and self.fused:
+                raise InvalidInput(
+                    f"fused is True on rank {self.sharding.rank}, but {reason}; leave fused unset"
+                )
+            # No rows have no address to give a kernel. Both paths build the same gradients and
+            # make the same transfers, so ranks need not agree on the choice.
+            if reason is None and rows.shape[0]:
+                run = fused_experts
+                if torch.compiler.is_compiling():
+                    run = torch.compiler.disable(run)
+                return run(got, matrices, self.activation, redispatch, self.num_sms)
         with torch.autocast(rows.device.type, enabled=False):
             return plain_experts(got, matrices, self.activation, redispatch)
 

@@ -71,10 +71,12 @@ def library_products(
     rows: Tensor, width: int, offsets: Tensor, counts_cpu: Tensor | None
 ) -> Products:
     """The products for experts of this `width` on `rows`, whose segments end at `offsets`."""
-    if has_grouped_kernel(rows, width, offsets):
+    if fits_grouped_kernel(rows, width, offsets):
         return GroupedProducts(offsets, counts_cpu)
     if (ends := known_ends(rows, counts_cpu)) is not None:
         return LoopedProducts(ends)
+    if not len(rows):
+        return LoopedProducts([0] * len(offsets))
     if rows.is_cuda and torch.cuda.is_current_stream_capturing():
         raise InvalidInput(
             f"experts on {rows.dtype} rows of size {rows.shape[1]} read their counts on the host, "
@@ -92,15 +94,19 @@ def known_ends(rows: Tensor, counts_cpu: Tensor | None) -> list[int] | None:
     return ends if ends[-1] == len(rows) else None
 
 
-def has_grouped_kernel(rows: Tensor, width: int, offsets: Tensor) -> bool:
-    """Elsewhere grouped_mm is itself a loop, which waits for the host in every product."""
-    if not rows.is_cuda or rows.dtype != torch.bfloat16 or capability(rows.device) not in (9, 10):
+def fits_grouped_kernel(rows: Tensor, width: int, offsets: Tensor) -> bool:
+    if not _has_grouped_kernel(rows):
         return False
     # A tensor of no rows has no address to give the kernel. The loop then builds the same
     # gradients, so ranks need not agree on the choice.
     num_rows, hidden_size = rows.shape
     aligned = hidden_size % ALIGNMENT == 0 and width % ALIGNMENT == 0
     return aligned and num_rows > 0 and len(offsets) <= _MAX_GROUPS
+
+
+def _has_grouped_kernel(rows: Tensor) -> bool:
+    """Elsewhere grouped_mm is itself a loop, which waits for the host in every product."""
+    return rows.dtype == torch.bfloat16 and capability(rows.device) in (9, 10)
 
 
 @functools.cache
@@ -119,6 +125,8 @@ def clear_spare_rows(rows: Tensor, offsets: Tensor) -> None:
 
 def packed(tensor: Tensor) -> Tensor:
     """The same values, row-major and starting at a multiple of 16 bytes."""
+    if tensor.is_contiguous() and not tensor.storage_offset() % ALIGNMENT and 1 not in tensor.shape:
+        return tensor
     # Going through one dimension also resets the stride of a dimension of size 1.
     flat = tensor.contiguous().view(-1)
     return (flat.clone() if flat.storage_offset() % ALIGNMENT else flat).view(tensor.shape)

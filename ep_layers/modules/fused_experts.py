@@ -1,0 +1,221 @@
+"""The experts with the activation and the route weight in the products' epilogues.
+
+Only the rows and the pre-activations are kept for backward, which computes the hidden rows again.
+"""
+
+import contextlib
+import functools
+import importlib
+import itertools
+import os
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ep_layers.kernels.experts.tiles import Tiles
+from ep_layers.modules import grouped, product_choice
+from ep_layers.modules.grouped import ALIGNMENT, packed
+from ep_layers.modules.plain_experts import Matrices, Redispatch
+from ep_layers.plan import Dispatched
+
+_OLDEST_TRITON = (3, 6)
+_MAX_ROWS = 2**30  # of a ragged descriptor
+_MAX_SIZE = 2**21  # keeps offsets within a tile below 2^31
+_LONG_SEGMENT = 4096
+
+
+def obstacle(rows: Tensor, width: int) -> str | None:
+    """Why the fused kernels cannot run experts of this `width` on `rows`, if they cannot."""
+    interpreted = not rows.is_cuda and os.environ.get("TRITON_INTERPRET") == "1"
+    if grouped.capability(rows.device) != 9 and not interpreted:
+        return f"the rows are on {rows.device}, which is not a GPU of compute capability 9"
+    if rows.dtype not in (torch.bfloat16, torch.float16):
+        return f"the rows are {rows.dtype}, not torch.bfloat16 or torch.float16"
+    num_rows, hidden_size = rows.shape
+    if hidden_size % ALIGNMENT or width % ALIGNMENT or max(hidden_size, width) > _MAX_SIZE:
+        return (
+            f"the hidden size is {hidden_size} and the width {width}, but both must be "
+            f"multiples of {ALIGNMENT} and at most {_MAX_SIZE}"
+        )
+    if num_rows > _MAX_ROWS:
+        return f"there are {num_rows} rows, and the limit is {_MAX_ROWS}"
+    return _triton_obstacle()
+
+
+@functools.cache
+def _triton_obstacle() -> str | None:
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError:
+        return "Triton is not installed"
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton is {version}, older than {'.'.join(map(str, _OLDEST_TRITON))}"
+    return None
+
+
+def fused_experts(
+    got: Dispatched,
+    matrices: Matrices,
+    activation: str,
+    redispatch: Redispatch | None,
+    num_sms: int | None,
+) -> Tensor:
+    """There must be at least one row, and no `obstacle`."""
+    inputs = got.tokens, got.weights, *matrices
+    products = _Products(got, matrices, activation, num_sms)
+    with _on(got.tokens.device):
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+            return _Fused.apply(products, redispatch, *inputs)
+        return products.forward(False, *_packed(inputs))[0]
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _packed(tensors: Any) -> list[Any]:
+    return [None if tensor is None else packed(tensor) for tensor in tensors]
+
+
+class _Products:
+    """The six products of one call, each by its chosen method. It holds no rows."""
+
+    def __init__(
+        self, got: Dispatched, matrices: Matrices, activation: str, num_sms: int | None
+    ) -> None:
+        from ep_layers.kernels.experts.launch import Segments
+
+        rows, offsets, counts = got.tokens, got.offsets.contiguous(), got.tokens_per_expert_cpu
+        num_experts, hidden_size, width = matrices.down.shape
+        num_rows = rows.shape[0]
+        self.activation = activation
+        self.segments = Segments(offsets, num_rows, num_sms)
+        self.ends = grouped.known_ends(rows, counts)
+        self.libraries: dict[str, grouped.Products] = {}
+        if num_sms is None and matrices.up_bias is None:  # a library takes neither
+            if self.ends is not None:
+                self.libraries["looped"] = grouped.LoopedProducts(self.ends)
+            if grouped.fits_grouped_kernel(rows, width, offsets):
+                self.libraries["grouped"] = grouped.GroupedProducts(offsets, counts)
+        if counts is None and got.plan.num_tokens:
+            # N is then only a bound. A rank receives about as many rows as it sends.
+            num_rows = min(num_rows, got.plan.num_tokens * got.plan.top_k)
+        self.choice = product_choice.choose(
+            num_rows / num_experts, hidden_size, width, set(self.libraries)
+        )
+
+    def forward(
+        self,
+        keep_pre: bool,
+        rows: Tensor,
+        weights: Tensor,
+        up: Tensor,
+        down: Tensor,
+        up_bias: Tensor | None,
+        down_bias: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The weighted output rows, and the pre-activations."""
+        segments, method = self.segments, self.choice.up
+        if isinstance(method, Tiles):
+            hidden, pre = segments.up(rows, up, up_bias, weights, self.activation, keep_pre, method)
+        else:
+            pre = self.libraries[method].rows(rows, up.mT)
+            hidden = segments.activation(pre, weights, self.activation)
+        if not isinstance(method := self.choice.down, Tiles):
+            return self.libraries[method].rows(hidden, down.mT), pre
+        out = segments.linear(
+            hidden, down, method, transposed=True, bias=down_bias, weights=weights
+        )
+        return out, pre
+
+    def down_backward(
+        self, grad: Tensor, down: Tensor, pre: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of the pre-activations and of the route weights, and the hidden rows."""
+        if isinstance(method := self.choice.down_backward, Tiles):
+            return self.segments.down_backward(grad, down, pre, weights, self.activation, method)
+        grad_hidden = self.libraries[method].rows(grad, down)
+        return self.segments.activation_backward(grad_hidden, pre, weights, self.activation)
+
+    def up_backward(self, grad_pre: Tensor, up: Tensor) -> Tensor:
+        if isinstance(method := self.choice.up_backward, Tiles):
+            return self.segments.linear(grad_pre, up, method, transposed=False)
+        return self.libraries[method].rows(grad_pre, up)
+
+    def outer(self, left: Tensor, right: Tensor, method: product_choice.Method) -> Tensor:
+        if not isinstance(method, Tiles):
+            return self.libraries[method].outer(left, right)
+        if self.ends is None or "looped" not in self.libraries:
+            return self.segments.outer(left, right, method)
+        # One block sums a whole tile. A segment so long that one of its tiles outlasts a block's
+        # even share of all the work goes to cuBLAS, which splits the sum.
+        tiles = -(-left.shape[1] // method.rows) * -(-right.shape[1] // method.columns)
+        share = self.ends[-1] * tiles // self.segments.num_sms
+        longest = min(max(share, _LONG_SEGMENT), self.ends[-1])
+        result = self.segments.outer(left, right, method, longest)
+        for expert, (start, end) in enumerate(itertools.pairwise([0, *self.ends])):
+            if end - start > longest:
+                torch.mm(left[start:end].mT, right[start:end], out=result[expert])
+        return result
+
+    def bias_gradient(self, grad: Tensor, scales: Tensor) -> Tensor:
+        """Each segment's sum of grad * scales, [E/R, columns]."""
+        column = F.pad(scales.to(grad.dtype)[:, None], (0, ALIGNMENT - 1))
+        return self.segments.outer(grad, column, product_choice.THIN)[..., 0].contiguous()
+
+    def bias_dots(self, grad: Tensor, bias: Tensor) -> Tensor:
+        """Each row's dot product with its expert's bias, [N]."""
+        columns = F.pad(bias[..., None], (0, ALIGNMENT - 1))
+        return self.segments.linear(grad, columns, product_choice.THIN, transposed=False)[:, 0]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, products: _Products, redispatch: Redispatch | None, *inputs: Any
+    ) -> Tensor:
+        out, pre = products.forward(True, *_packed(inputs))
+        rows, weights, up, down, _, down_bias = inputs
+        keep_rows = redispatch is None and ctx.needs_input_grad[4]
+        ctx.save_for_backward(rows if keep_rows else None, pre, weights, up, down, down_bias)
+        ctx.products, ctx.redispatch = products, redispatch
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, pre, weights, up, down, down_bias = _packed(ctx.saved_tensors)
+        hook = None if ctx.redispatch is None else ctx.redispatch()
+        products, grad = ctx.products, packed(grad)
+        needs = dict(zip(_INPUTS, ctx.needs_input_grad[2:], strict=True))
+        grads: dict[str, Tensor] = {}
+
+        grad_pre, grad_weights, hidden = products.down_backward(grad, down, pre, weights)
+        if needs["down"]:
+            grads["down"] = products.outer(grad, hidden, products.choice.down_outer)
+        del hidden
+        if needs["weights"]:
+            if down_bias is not None:
+                grad_weights += products.bias_dots(grad, down_bias)
+            grads["weights"] = grad_weights
+        if needs["down_bias"]:
+            grads["down_bias"] = products.bias_gradient(grad, weights)
+        if needs["up_bias"]:
+            grads["up_bias"] = products.bias_gradient(grad_pre, torch.ones_like(weights))
+        if needs["rows"]:
+            grads["rows"] = products.up_backward(grad_pre, up)
+        if hook is not None:
+            rows = packed(hook())
+        if needs["up"]:
+            grads["up"] = products.outer(grad_pre, rows, products.choice.up_outer)
+
+        if torch.is_anomaly_enabled():
+            for name in grads.keys() & {"rows", "weights"}:
+                grouped.clear_spare_rows(grads[name], products.segments.offsets)
+        return None, None, *map(grads.get, _INPUTS)
+
+
+_INPUTS = ("rows", "weights", *Matrices._fields)

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+import ep_layers as ep
+from ep_layers.modules.experts import Experts
+from ep_layers.modules.sharding import ExpertSharding
+from tests.experts.problems import ACTIVATIONS, Problem, check_redispatch
+
+ON_CPU = {"dtype": torch.float64, "device": "cpu"}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("spare", [0, 3])
+def test_outputs_and_gradients_match_the_reference(activation, bias, spare):
+    problem = Problem([5, 0, 11, 0], 13, 7, activation, bias, spare, **ON_CPU)
+    problem.weights = problem.weights.double()
+    (errors,) = problem.errors(problem.run(fused=None))
+    assert len(errors) == (7 if bias else 5)
+    assert all(error < 1e-12 for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("counts", [[5, 0, 11], [0, 0]])
+@pytest.mark.parametrize("bias", [False, True])
+def test_redispatch_replaces_the_kept_rows(counts, bias):
+    check_redispatch(Problem(counts, 13, 7, bias=bias, **ON_CPU), fused=False)
+
+
+def test_experts_without_a_gate_have_an_up_projection():
+    experts = Experts(8, 6, ExpertSharding(2, None), activation="squared_relu", bias=True)
+    assert {name: list(value.shape) for name, value in experts.state_dict().items()} == {
+        "up_proj": [2, 6, 8],
+        "down_proj": [2, 8, 6],
+        "up_proj_bias": [2, 6],
+        "down_proj_bias": [2, 8],
+    }
+
+
+@pytest.mark.parametrize(
+    "option", [{"activation": "relu"}, {"bias": 1}, {"fused": "yes"}, {"num_sms": 0}]
+)
+def test_bad_options_are_named(option):
+    ((name, value),) = option.items()
+    with pytest.raises(ep.InvalidInput, match=f"{name} is {value!r}"):
+        Experts(8, 8, ExpertSharding(2, None), **option)
+
+
+def test_demanding_fusion_never_falls_back():
+    with pytest.raises(ep.InvalidInput, match=r"fused is True on rank 0, but .* on cpu"):
+        Problem([4], 8, 8, device="cpu").run(fused=True)
