@@ -54,7 +54,7 @@ class Contender:
 
 def settle():
     torch.cuda.synchronize()
-    dist.barrier()
+    dist.all_reduce(torch.zeros(1))  # a barrier that leaves the GPU alone
 
 
 def largest(value):
@@ -184,10 +184,12 @@ def blocking_calls(contender):
 
 def profiled(call, *args):
     """Returns the result, and on rank 0 the GPU's launches and the host's synchronizations."""
-    settle()
+    torch.cuda.synchronize()
     if dist.get_rank() != 0:
+        settle()
         return call(*args), 0, 0
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        settle()
         result = call(*args)
     events = profile.events()
     launches = sum(event.device_type == torch.autograd.DeviceType.CUDA for event in events)
@@ -204,7 +206,6 @@ def report_speed(groups, iterations):
     say("shape", "dispatcher", "ms", f"time / {OURS}", "host ms", "MiB kept")
     say(*["---"] * 6)
     for group in groups:
-        check_agreement(group)
         rounds = [[step_seconds(each, iterations) for each in group] for _ in range(5)]
         times = [statistics.median(column) for column in zip(*rounds, strict=True)]
         for each, seconds in zip(group, times, strict=True):
@@ -243,7 +244,7 @@ def main():
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     gpu, num_ranks = torch.cuda.get_device_properties(), int(os.environ["WORLD_SIZE"])
     shares_gpu = int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count()
-    dist.init_process_group("gloo" if shares_gpu or num_ranks == 1 else "nccl")
+    dist.init_process_group("gloo" if shares_gpu or num_ranks == 1 else "cpu:gloo,cuda:nccl")
     parallel_state.initialize_model_parallel(expert_model_parallel_size=num_ranks)
     config.set_experimental_flag(True)  # flex then converts its indices in one kernel
     num_sms = args.num_sms
@@ -259,6 +260,8 @@ def main():
         )
     settings = rivals(num_sms, shares_gpu)
     groups = [list(contenders(shape, settings, num_sms)) for shape in args.shapes]
+    for group in groups:
+        check_agreement(group)
     report_speed(groups, args.iterations)
     report_calls(groups)  # last, because launches stay slower once the profiler has run
     settle()

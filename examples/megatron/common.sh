@@ -10,6 +10,10 @@ set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 python=${PYTHON:-python3}
 
+has_module() {
+    "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$1"
+}
+
 train() {
     local launcher flags=()
     if [[ -n ${LAUNCHER:-} ]]; then
@@ -41,6 +45,9 @@ train() {
     fi
     if [[ -n ${CHECKPOINTS:-} ]]; then
         flags+=(--save "$CHECKPOINTS" --load "$CHECKPOINTS" --save-interval 1000)
+    fi
+    if ! has_module fused_weight_gradient_mlp_cuda; then # from Apex
+        flags+=(--no-gradient-accumulation-fusion)
     fi
     flags+=(
         --bf16

@@ -28,12 +28,10 @@ flags=(
     --eval-iters 2
     --num-workers 0
 )
-if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("transformer_engine"))'
-then
+if ! has_module transformer_engine; then
     flags+=(
         --transformer-impl local
         --no-persist-layer-norm
-        --no-gradient-accumulation-fusion
         --no-masked-softmax-fusion
         --no-rope-fusion
     )

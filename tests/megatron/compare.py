@@ -39,7 +39,8 @@ def assert_ours_ran(env, layers, launches_before):
         assert isinstance(ours, TokenDispatcher)
         assert ours._started
         assert ours.dispatcher.transport == env.transport
-        ours.dispatcher.check()
+        for dispatcher in [ours.dispatcher, *(each for each, _ in ours._static.values())]:
+            dispatcher.check()
     assert env.transport != "peer" or launches(env) > launches_before
 
 

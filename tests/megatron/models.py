@@ -102,6 +102,10 @@ def _reset_globals(env, graphs):
     tensor_parallel.random.initialize_rng_tracker(graphs, False, graphs, force_reset=True)
     tensor_parallel.model_parallel_cuda_manual_seed(1, graphs, False, graphs)
     moe_utils.MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1, device=env.device))
+    if uses_engine(env):
+        from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+
+        FP8GlobalStateManager.reset()
     if megatron_version() < (0, 21):
         moe_utils.get_moe_layer_wise_logging_tracker().clear()
     else:

@@ -122,6 +122,7 @@ def _megatron():
 def install():
     import torch._dynamo  # noqa: F401  (on import it must find PyTorch's own functions)
 
+    sys.modules.setdefault("transformer_engine", None)  # installed or not, it needs a GPU
     _devices()
     _collectives()
     _megatron()

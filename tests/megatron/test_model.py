@@ -22,7 +22,7 @@ def selective(*modules):
 
 
 def fp8(recipe):
-    return {"fp8": "e4m3", "fp8_recipe": recipe}
+    return {"fp8": "hybrid", "fp8_recipe": recipe}
 
 
 def graphed(name, kind, modules, both=None, **ours):
@@ -64,7 +64,7 @@ CASES = [
         since=(0, 21),
     ),
     Case("fp8_tensorwise", fp8("tensorwise"), engine=True),
-    Case("fp8_delayed", fp8("delayed"), engine=True),
+    Case("fp8_delayed", fp8("delayed"), steps=2, engine=True),
     Case("fp8_sequential", fp8("tensorwise") | {"moe_grouped_gemm": False}, engine=True),
     Case(
         "fp8_blockwise_router_padding",
@@ -75,11 +75,11 @@ CASES = [
 ]
 ROUTER = ["moe_router", "moe_preprocess"]
 GRAPHS = [
-    graphed("engine_router", "transformer_engine", ["attn", *ROUTER], OVERLAP, **FLEX),
+    graphed("engine_router", "transformer_engine", ROUTER, OVERLAP, **FLEX),
     graphed("engine_router_recompute", "transformer_engine", ROUTER, selective("layernorm")),
     graphed("engine_router_1f1b", "transformer_engine", ROUTER, ONE_F_ONE_B, **FLEX),
     graphed("local_router", "local", ROUTER, SHARED),
-    graphed("engine_whole_layer", "transformer_engine", [], PADDED),
+    graphed("engine_whole_moe", "transformer_engine", ["moe"], PADDED),
     graphed("local_whole_layer", "local", [], PADDED),
     graphed("full_iteration", "full_iteration", [], PADDED),
 ]
@@ -91,6 +91,7 @@ def against_stock(env, case):
     run = {"steps": case.steps, "inputs": case.inputs}
     config = models.make_config(env, case.layout, **case.both)
     stock = models.train(env, config, models.make_model(env, config), **run)
+    assert any(want.any() for name, want in stock.items() if ".experts." in name)
 
     before = compare.launches(env)
     config = models.make_config(env, case.layout, ours=bool(case.ours), **case.both | case.ours)

@@ -24,8 +24,12 @@ SECONDS = 240
 OPTIONS = ["--moe-ep-layers-num-sms", 4, "--moe-ep-layers-timeout", 90, "--log-interval", 1]
 ON_CPU = ["--distributed-backend", "gloo", "--micro-batch-size", 1, "--seq-length", 32]
 ON_CPU += ["--use-cpu-initialization", "--lr-warmup-iters", 1, "--eval-iters", 1]
+ON_CPU += ["--transformer-impl", "local", "--no-persist-layer-norm", "--no-rope-fusion"]
+ON_CPU += ["--no-masked-softmax-fusion", "--no-gradient-accumulation-fusion"]
 # Without the engine, Megatron cannot load the state of its distributed optimizer.
 RESUME = [] if ON_GPU and has_engine() else ["--no-load-optim", "--no-load-rng"]
+
+pytestmark = [pytest.mark.gpu] * ON_GPU
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +37,8 @@ def folder(tmp_path_factory):
     if megatron_version() < (0, 21):
         pytest.skip("this wheel has no megatron.training")
     folder = tmp_path_factory.mktemp("training")
-    subprocess.run([sys.executable, EXAMPLES / "prepare_data.py", folder / "text"], check=True)
+    if "DATA" not in os.environ:
+        subprocess.run([sys.executable, EXAMPLES / "prepare_data.py", folder / "text"], check=True)
     return folder
 
 
@@ -41,7 +46,7 @@ class Run:
     def __init__(self, folder, name, script, flag, *arguments):
         environ = os.environ | {
             "PYTHON": sys.executable,
-            "DATA": str(folder / "text"),
+            "DATA": os.environ.get("DATA", str(folder / "text")),
             "EP_LAYERS": str(int(flag)),
             "TORCHDYNAMO_DISABLE": "1",
         }

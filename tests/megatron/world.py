@@ -5,6 +5,7 @@ import datetime
 import functools
 import importlib.metadata
 import importlib.util
+import logging
 import os
 import warnings
 
@@ -63,6 +64,7 @@ _layout = None
 
 def _start(env):
     warnings.simplefilter("ignore")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
     if env.device.type == "cpu":
         from tests.megatron import stand_ins
 
