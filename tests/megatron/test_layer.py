@@ -26,6 +26,7 @@ SIGMOID = {
     "moe_router_load_balancing_type": "seq_aux_loss",
 }
 STATIC = {"moe_ep_layers_max_tokens_per_rank": 256, "moe_ep_layers_max_recv_rows": 2200}
+LOW_LATENCY = {"moe_ep_layers_mode": "low_latency", "moe_ep_layers_max_tokens_per_rank": 256}
 FP32 = {"bf16": False}
 
 CASES = [
@@ -59,6 +60,7 @@ CASES = [
     Case("allgather_flags", ours={"moe_token_dispatcher_type": "allgather"}),
     Case("alignment", ours={"moe_ep_layers_expert_alignment": 8}),
     Case("max_recv_rows", ours=STATIC | {"moe_ep_layers_expert_alignment": 4}),
+    Case("low_latency", ours=LOW_LATENCY),
     Case("latent", {"moe_latent_size": 128}, engine=True),
     Case("fused_router", {"moe_router_fusion": True}, FLEX, engine=True),
 ]
@@ -105,6 +107,21 @@ def against_stock(env, case):
 def test_layer_matches_stock(world, case):
     case.skip_unless_possible(world)
     compare.assert_close(world.run(against_stock, case, layout=case.layout))
+
+
+def with_quantization(env):
+    from tests.megatron import models
+
+    layer = models.make_layer(env, models.make_config(env, Layout()))
+    stock = forward_backward(env, layer)
+    enable(layer, quantization="fp8_block128", **models.our_options(env))
+    errors = compare.differences(forward_backward(env, layer), stock)
+    assert errors["y"] > 1e-2
+    return errors, 0.15
+
+
+def test_fp8_on_the_link_is_close(world):
+    compare.assert_close(world.run(with_quantization))
 
 
 def with_static_shapes(env):

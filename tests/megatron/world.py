@@ -82,7 +82,16 @@ def _start(env):
         world_size=WORLD_SIZE,
         timeout=datetime.timedelta(seconds=START_SECONDS),
     )
+    if env.device.type == "cpu":
+        _keep_groups()
     import tests.megatron.models  # noqa: F401  (slow, so it is done under the longer deadline)
+
+
+def _keep_groups():
+    """One gloo group for each set of ranks. Megatron makes dozens a layout, each with threads."""
+    new_group = functools.cache(dist.new_group)
+    dist.new_group = lambda ranks, **options: new_group(tuple(ranks))
+    dist.destroy_process_group = lambda group: None
 
 
 def _enter(env, layout):
