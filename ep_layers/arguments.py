@@ -118,7 +118,7 @@ def _memory_bytes(device: torch.device) -> int:
 
 
 def size_fault(
-    rank: int, num_ranks: int, transport: Transport, options: Options, header: Header
+    num_ranks: int, transport: Transport, options: Options, header: Header
 ) -> EPError | None:
     """Whether static shapes can fit in memory at all."""
     row_bytes = header.hidden * DTYPES[header.dtype].itemsize
@@ -130,8 +130,8 @@ def size_fault(
     if rows + buffers <= memory and header.max_recv_rows <= MAX_ROWS:
         return None
     return CapacityExceeded(
-        f"rank {rank} would need {rows + buffers} bytes, for {header.max_recv_rows} rows and for "
-        f"{options.group_max_tokens} tokens a rank in flight, but {transport.device} has {memory} "
+        f"a rank would need {rows + buffers} bytes, for {header.max_recv_rows} rows and for "
+        f"{options.group_max_tokens} tokens a rank in flight, but its device has {memory} "
         f"(and rows are limited to {MAX_ROWS}); lower max_tokens_per_rank or max_recv_rows"
     )
 

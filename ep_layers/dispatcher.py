@@ -261,9 +261,7 @@ class Dispatcher:
             header.top_k = topk_idx.shape[1]
         if options.static:
             header.static_top_k, header.max_recv_rows = header.top_k, self._num_rows(header.top_k)
-            if too_large := arguments.size_fault(
-                self.rank, self.num_ranks, transport, options, header
-            ):
+            if too_large := arguments.size_fault(self.num_ranks, transport, options, header):
                 self._raise_now(transport, Header(Operation.DISPATCH), too_large)
         fault = fault or arguments.dispatch_fault(
             self.rank, transport, options, x, topk_idx, topk_weights
