@@ -141,15 +141,13 @@ def generate(model, length, prompts, count, decoder, use_graph):
     return [bytes(row) for row in torch.cat(written, dim=1).tolist()]
 
 
-def why_no_graph(job, args, dtype):
+def why_no_graph(job, args):
     if job.device.type != "cuda":
         return "there is no GPU"
     if args.no_graph:
         return "--no-graph was given"
     if args.mode == "normal":
         return "normal mode waits for the host"
-    if dtype == "float32":
-        return "float32 experts read their counts on the host"
     return "there are too few steps" if args.bytes < 3 else None
 
 
@@ -169,7 +167,7 @@ def decode(job, args):
 
     batch_size = -(-len(prompts) // job.size)
     mine = (prompts + [b""] * job.size)[job.rank * batch_size :][:batch_size]
-    obstacle = why_no_graph(job, args, dtype)
+    obstacle = why_no_graph(job, args)
     with ep.Dispatcher(
         model.blocks[0].moe.num_experts,
         job.group,

@@ -3,7 +3,6 @@
 Only the rows and the pre-activations are kept for backward, which computes the hidden rows again.
 """
 
-import contextlib
 import functools
 import importlib
 import itertools
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ep_layers.kernels.experts.tiles import Tiles
+from ep_layers.kernels.context import context_of
 from ep_layers.modules import grouped, product_choice
 from ep_layers.modules.grouped import ALIGNMENT, packed
 from ep_layers.modules.plain_experts import Matrices, Redispatch
@@ -65,15 +64,17 @@ def fused_experts(
 ) -> Tensor:
     """There must be at least one row, and no `obstacle`."""
     inputs = got.tokens, got.weights, *matrices
+    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    # The GPU is idle after a dispatch that waited, so all that can comes after the launches.
     products = _Products(got, matrices, activation, num_sms)
-    with _on(got.tokens.device):
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
-            return _Fused.apply(products, redispatch, *inputs)
-        return products.forward(False, *_packed(inputs))[0]
+    with context_of(got.tokens):
+        results = products.forward(tracked, *_packed(inputs))
+    return _Fused.apply(products, redispatch, results, *inputs) if tracked else results[0]
 
 
-def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
+@functools.cache
+def _segments() -> Any:
+    return importlib.import_module("ep_layers.kernels.experts.launch").Segments
 
 
 def _packed(tensors: Any) -> list[Any]:
@@ -81,30 +82,21 @@ def _packed(tensors: Any) -> list[Any]:
 
 
 class _Products:
-    """The six products of one call, each by its chosen method. It holds no rows."""
+    """The six products of one call, each with its chosen tiles. It holds no rows."""
 
     def __init__(
         self, got: Dispatched, matrices: Matrices, activation: str, num_sms: int | None
     ) -> None:
-        from ep_layers.kernels.experts.launch import Segments
-
-        rows, offsets, counts = got.tokens, got.offsets.contiguous(), got.tokens_per_expert_cpu
         num_experts, hidden_size, width = matrices.down.shape
-        num_rows = rows.shape[0]
-        self.activation = activation
-        self.segments = Segments(offsets, num_rows, num_sms)
-        self.ends = grouped.known_ends(rows, counts)
-        self.libraries: dict[str, grouped.Products] = {}
-        if num_sms is None and matrices.up_bias is None:  # a library takes neither
-            if self.ends is not None:
-                self.libraries["looped"] = grouped.LoopedProducts(self.ends)
-            if grouped.fits_grouped_kernel(rows, width, offsets):
-                self.libraries["grouped"] = grouped.GroupedProducts(offsets, counts)
-        if counts is None and got.plan.num_tokens:
+        num_rows = got.tokens.shape[0]
+        self.activation, self.counts = activation, got.tokens_per_expert_cpu
+        self.budgeted = num_sms is not None
+        self.segments = _segments()(got.offsets.contiguous(), num_rows, num_sms)
+        if self.counts is None and got.plan.num_tokens:
             # N is then only a bound. A rank receives about as many rows as it sends.
             num_rows = min(num_rows, got.plan.num_tokens * got.plan.top_k)
         self.choice = product_choice.choose(
-            num_rows / num_experts, hidden_size, width, set(self.libraries)
+            num_rows / num_experts, hidden_size, width, self.budgeted
         )
 
     def forward(
@@ -118,16 +110,10 @@ class _Products:
         down_bias: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         """The weighted output rows, and the pre-activations."""
-        segments, method = self.segments, self.choice.up
-        if isinstance(method, Tiles):
-            hidden, pre = segments.up(rows, up, up_bias, weights, self.activation, keep_pre, method)
-        else:
-            pre = self.libraries[method].rows(rows, up.mT)
-            hidden = segments.activation(pre, weights, self.activation)
-        if not isinstance(method := self.choice.down, Tiles):
-            return self.libraries[method].rows(hidden, down.mT), pre
+        segments, choice = self.segments, self.choice
+        hidden, pre = segments.up(rows, up, up_bias, weights, self.activation, keep_pre, choice.up)
         out = segments.linear(
-            hidden, down, method, transposed=True, bias=down_bias, weights=weights
+            hidden, down, choice.down, transposed=True, bias=down_bias, weights=weights
         )
         return out, pre
 
@@ -135,28 +121,32 @@ class _Products:
         self, grad: Tensor, down: Tensor, pre: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of the pre-activations and of the route weights, and the hidden rows."""
-        if isinstance(method := self.choice.down_backward, Tiles):
-            return self.segments.down_backward(grad, down, pre, weights, self.activation, method)
-        grad_hidden = self.libraries[method].rows(grad, down)
-        return self.segments.activation_backward(grad_hidden, pre, weights, self.activation)
+        segments, activation, tiles = self.segments, self.activation, self.choice.down_backward
+        if not self.choice.library_backward or (library := self._library(grad, down)) is None:
+            return segments.down_backward(grad, down, pre, weights, activation, tiles)
+        return segments.activation_backward(library.rows(grad, down), pre, weights, activation)
+
+    def _library(self, grad: Tensor, down: Tensor) -> grouped.Products | None:
+        if (ends := grouped.known_ends(grad, self.counts)) is not None:
+            return grouped.LoopedProducts(ends)
+        if grouped.fits_grouped_kernel(grad, down.shape[2], self.segments.offsets):
+            return grouped.GroupedProducts(self.segments.offsets, self.counts)
+        return None
 
     def up_backward(self, grad_pre: Tensor, up: Tensor) -> Tensor:
-        if isinstance(method := self.choice.up_backward, Tiles):
-            return self.segments.linear(grad_pre, up, method, transposed=False)
-        return self.libraries[method].rows(grad_pre, up)
+        return self.segments.linear(grad_pre, up, self.choice.up_backward, transposed=False)
 
-    def outer(self, left: Tensor, right: Tensor, method: product_choice.Method) -> Tensor:
-        if not isinstance(method, Tiles):
-            return self.libraries[method].outer(left, right)
-        if self.ends is None or "looped" not in self.libraries:
-            return self.segments.outer(left, right, method)
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        tiles = self.choice.outer
+        if self.budgeted or (ends := grouped.known_ends(left, self.counts)) is None:
+            return self.segments.outer(left, right, tiles)
         # One block sums a whole tile. A segment so long that one of its tiles outlasts a block's
         # even share of all the work goes to cuBLAS, which splits the sum.
-        tiles = -(-left.shape[1] // method.rows) * -(-right.shape[1] // method.columns)
-        share = self.ends[-1] * tiles // self.segments.num_sms
-        longest = min(max(share, _LONG_SEGMENT), self.ends[-1])
-        result = self.segments.outer(left, right, method, longest)
-        for expert, (start, end) in enumerate(itertools.pairwise([0, *self.ends])):
+        count = -(-left.shape[1] // tiles.rows) * -(-right.shape[1] // tiles.columns)
+        share = ends[-1] * count // (self.segments.num_sms * tiles.blocks_per_sm)
+        longest = min(max(share, _LONG_SEGMENT), ends[-1])
+        result = self.segments.outer(left, right, tiles, longest)
+        for expert, (start, end) in enumerate(itertools.pairwise([0, *ends])):
             if end - start > longest:
                 torch.mm(left[start:end].mT, right[start:end], out=result[expert])
         return result
@@ -173,13 +163,15 @@ class _Products:
 
 
 class _Fused(torch.autograd.Function):
+    """Records a forward pass that has already been launched, and gave `results`."""
+
     @staticmethod
     def forward(
-        ctx: Any, products: _Products, redispatch: Redispatch | None, *inputs: Any
+        ctx: Any, products: _Products, redispatch: Redispatch | None, results: Any, *inputs: Any
     ) -> Tensor:
-        out, pre = products.forward(True, *_packed(inputs))
+        out, pre = results
         rows, weights, up, down, _, down_bias = inputs
-        keep_rows = redispatch is None and ctx.needs_input_grad[4]
+        keep_rows = redispatch is None and ctx.needs_input_grad[5]
         ctx.save_for_backward(rows if keep_rows else None, pre, weights, up, down, down_bias)
         ctx.products, ctx.redispatch = products, redispatch
         return out
@@ -187,15 +179,21 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with context_of(grad):
+            grads = _Fused._gradients(ctx, grad)
+        return None, None, None, *map(grads.get, _INPUTS)
+
+    @staticmethod
+    def _gradients(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
         rows, pre, weights, up, down, down_bias = _packed(ctx.saved_tensors)
         hook = None if ctx.redispatch is None else ctx.redispatch()
         products, grad = ctx.products, packed(grad)
-        needs = dict(zip(_INPUTS, ctx.needs_input_grad[2:], strict=True))
+        needs = dict(zip(_INPUTS, ctx.needs_input_grad[3:], strict=True))
         grads: dict[str, Tensor] = {}
 
         grad_pre, grad_weights, hidden = products.down_backward(grad, down, pre, weights)
         if needs["down"]:
-            grads["down"] = products.outer(grad, hidden, products.choice.down_outer)
+            grads["down"] = products.outer(grad, hidden)
         del hidden
         if needs["weights"]:
             if down_bias is not None:
@@ -210,12 +208,12 @@ class _Fused(torch.autograd.Function):
         if hook is not None:
             rows = packed(hook())
         if needs["up"]:
-            grads["up"] = products.outer(grad_pre, rows, products.choice.up_outer)
+            grads["up"] = products.outer(grad_pre, rows)
 
         if torch.is_anomaly_enabled():
             for name in grads.keys() & {"rows", "weights"}:
                 grouped.clear_spare_rows(grads[name], products.segments.offsets)
-        return None, None, *map(grads.get, _INPUTS)
+        return grads
 
 
 _INPUTS = ("rows", "weights", *Matrices._fields)

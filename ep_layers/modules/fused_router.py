@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ep_layers.kernels.context import context_of
 from ep_layers.modules.balance import Batch
 from ep_layers.modules.rule import Rule
 
@@ -79,7 +80,7 @@ class _FusedRouter(torch.autograd.Function):
         logits = _float32_product(x, weight.t())
         if bias is not None:
             logits += bias
-        with torch.cuda.device_of(x):
+        with context_of(x):
             ids, weights, chosen, slopes = _choose(logits, expert_bias, given, rule, batch)
         dense = slopes is not None or not (rule.renormalize or rule.sigmoid)
         padding = None if batch is None else batch.padding
@@ -103,7 +104,7 @@ class _FusedRouter(torch.autograd.Function):
         dtype = x.dtype if x.dtype == weight.dtype else torch.float32
         grad = x.new_empty((num_tokens, rule.num_experts), dtype=dtype)
         length, tile = num_tokens // num_sequences, kernels.tile(rule.num_experts, num_routes)
-        with torch.cuda.device_of(x):
+        with context_of(x):
             kernels.choose_backward[(num_sequences * -(-length // tile["BLOCK_T"]),)](
                 logits,
                 padding,

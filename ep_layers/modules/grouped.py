@@ -11,6 +11,7 @@ from torch import Tensor
 from ep_layers.errors import InvalidInput
 
 _MAX_GROUPS = 1023
+_MAX_MASKED = 8192  # rows times local experts
 ALIGNMENT = 8  # 16-bit elements in the 16 bytes that the kernels' strides and addresses need
 
 
@@ -64,7 +65,27 @@ class GroupedProducts:
         return product
 
 
-Products = LoopedProducts | GroupedProducts
+class MaskedProducts:
+    """Every expert takes every row, and each row keeps its own result. The host never waits."""
+
+    def __init__(self, offsets: Tensor, num_rows: int) -> None:
+        self.count = len(offsets)
+        places = torch.arange(num_rows, dtype=offsets.dtype, device=offsets.device)
+        # A row past the last segment gets `count`.
+        self.owners = torch.searchsorted(offsets, places, right=True)[:, None]
+
+    def rows(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        products = torch.bmm(rows.expand(self.count, -1, -1), matrices)
+        index = self.owners.clamp(max=self.count - 1).expand(1, -1, matrices.shape[2])
+        return torch.where(self.owners < self.count, products.gather(0, index)[0], 0)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        own = self.owners == torch.arange(self.count, device=left.device)[:, None, None]
+        # Both sides are masked, since 0 * NaN would spread one row's NaN to every expert.
+        return torch.bmm(torch.where(own, left, 0).mT, torch.where(own, right, 0))
+
+
+Products = LoopedProducts | GroupedProducts | MaskedProducts
 
 
 def library_products(
@@ -77,13 +98,21 @@ def library_products(
         return LoopedProducts(ends)
     if not len(rows):
         return LoopedProducts([0] * len(offsets))
+    if _waiting_is_costly(rows) and len(rows) * len(offsets) <= _MAX_MASKED:
+        return MaskedProducts(offsets, len(rows))
     if rows.is_cuda and torch.cuda.is_current_stream_capturing():
         raise InvalidInput(
-            f"experts on {rows.dtype} rows of size {rows.shape[1]} read their counts on the host, "
-            "which a CUDA graph cannot do; capture needs bfloat16, compute capability 9 or 10, "
-            f"widths that are multiples of {ALIGNMENT} and at most {_MAX_GROUPS} experts a rank"
+            f"{len(offsets)} local experts on {len(rows)} {rows.dtype} rows of size "
+            f"{rows.shape[1]} read their counts on the host, which a CUDA graph cannot do; keep "
+            f"rows times local experts at most {_MAX_MASKED}, or use bfloat16, compute capability "
+            f"9 or 10, widths that are multiples of {ALIGNMENT} and at most {_MAX_GROUPS} experts "
+            "a rank"
         )
     return LoopedProducts(offsets.tolist())
+
+
+def _waiting_is_costly(rows: Tensor) -> bool:
+    return rows.is_cuda
 
 
 def known_ends(rows: Tensor, counts_cpu: Tensor | None) -> list[int] | None:

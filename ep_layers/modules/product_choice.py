@@ -1,42 +1,47 @@
-"""Which kernel runs each of the experts' six products: a fixed rule, so nothing is tuned on use."""
+"""Which kernel runs each of the experts' six products: a fixed rule, so nothing is tuned on use.
 
-from typing import Literal, NamedTuple
+The tiles are the fastest of about ten for each product, on four model shapes on an H200. Each
+threshold lies between two measured shapes.
+"""
+
+from typing import NamedTuple
 
 from ep_layers.kernels.experts.tiles import Tiles
 
-# Our kernel with these tiles, PyTorch's grouped_mm, or one cuBLAS call for each expert.
-Method = Tiles | Literal["grouped", "looped"]
-
 
 class Choice(NamedTuple):
-    up: Method
-    down: Method
-    down_backward: Method  # the gradient of the hidden rows
-    up_backward: Method  # the gradient of the rows
-    down_outer: Method  # the gradient of the down projection
-    up_outer: Method  # the gradient of the up projection
+    up: Tiles
+    down: Tiles
+    down_backward: Tiles  # the gradient of the hidden rows
+    up_backward: Tiles  # the gradient of the rows
+    outer: Tiles  # the gradients of both projections
+    # Whether a library's product and a pointwise kernel replace down_backward, where they can.
+    library_backward: bool = False
 
 
-WIDE = Tiles(rows=128, columns=256, depth=64, stages=4, warps=8, chunk=128)
-WIDE_BACKWARD = WIDE._replace(chunk=32, prefetch=True)
-FEW_ROWS = Tiles(rows=64, columns=64, depth=128, stages=6, warps=4, chunk=32)
+_WIDE = Tiles(rows=128, columns=256, depth=64, stages=4, warps=8, chunk=128)
+# Of two blocks on an SM, one multiplies while the other stores. Short sums gain the most.
+_PAIRED = Tiles(rows=128, columns=128, depth=64, stages=3, warps=4, chunk=64, blocks_per_sm=2)
+_SHORT = Tiles(rows=64, columns=128, depth=128, stages=4, warps=4, chunk=32)
+_SHORTEST = Tiles(rows=16, columns=64, depth=128, stages=5, warps=4, chunk=32, blocks_per_sm=2)
 # For products with a bias, which have eight columns.
 THIN = Tiles(rows=128, columns=16, depth=64, stages=6, warps=4, chunk=16)
 
-_TRAINING = Choice(WIDE, WIDE, WIDE_BACKWARD, WIDE, WIDE, WIDE)
-_DECODING = _TRAINING._replace(up=FEW_ROWS, down=FEW_ROWS)
-_HUGE = _TRAINING._replace(
-    down="looped", up_backward="looped", down_outer="looped", up_outer="looped"
+LARGE = Choice(_WIDE, _WIDE, _WIDE._replace(chunk=32), _WIDE, _WIDE)
+SMALL = LARGE._replace(up=_PAIRED, down=_PAIRED, up_backward=_PAIRED, outer=_PAIRED)
+HUGE = LARGE._replace(
+    up=_WIDE._replace(group=8), down=_WIDE._replace(group=8), library_backward=True
 )
+FEW_ROWS = LARGE._replace(up=_SHORT, down=_SHORT)
+FEWEST_ROWS = LARGE._replace(up=_SHORTEST, down=_SHORTEST)
 
-_DECODING_ROWS = 64  # an expert
-_HUGE_PRODUCT = 2**36  # rows of an expert * H * I
 
-
-def choose(rows_per_expert: float, hidden_size: int, width: int, allowed: set[str]) -> Choice:
-    """The fastest methods, among our kernels and the library's methods that are `allowed`."""
-    if rows_per_expert <= _DECODING_ROWS:
-        return _DECODING
-    if rows_per_expert * hidden_size * width >= _HUGE_PRODUCT and "looped" in allowed:
-        return _HUGE
-    return _TRAINING
+def choose(rows_per_expert: float, hidden_size: int, width: int, budgeted: bool) -> Choice:
+    """An SM budget rules out libraries, and tiles that need two blocks on an SM."""
+    if rows_per_expert <= 64:
+        return FEW_ROWS if budgeted or rows_per_expert > 12 else FEWEST_ROWS
+    if budgeted:
+        return LARGE
+    if hidden_size * width <= 2**22:
+        return SMALL
+    return HUGE if rows_per_expert * hidden_size * width >= 2**36 else LARGE

@@ -78,7 +78,7 @@ def learnt():
 
 def test_low_latency_steps_write_what_normal_ones_do_in_fp32(ranks, checkpoint):
     arguments = [checkpoint, *ARGUMENTS, "--dtype=float32"]
-    heading, texts, modes, _ = decoded(ranks, 4, *arguments)  # one rank has no prompt
+    heading, texts, modes, _ = decoded(ranks, 4, *arguments, "--no-graph")  # one has no prompt
     _, normal_texts, normal_modes, _ = decoded(ranks, 4, *arguments, "--mode=normal")
     assert texts == normal_texts == learnt()
     assert modes == ["normal"] * 2 + ["low_latency"] * 2 * 29
@@ -87,7 +87,11 @@ def test_low_latency_steps_write_what_normal_ones_do_in_fp32(ranks, checkpoint):
 
 
 @pytest.mark.backends("peer")
-@pytest.mark.parametrize("extra", [[], ["--quantization=fp8_block128"]], ids=["plain", "fp8"])
+@pytest.mark.parametrize(
+    "extra",
+    [[], ["--quantization=fp8_block128"], ["--dtype=float32"]],
+    ids=["plain", "fp8", "fp32"],
+)
 def test_on_a_gpu_a_low_latency_step_is_one_graph(ranks, checkpoint, extra):
     heading, texts, modes, replays = decoded(ranks, 2, checkpoint, *ARGUMENTS, *extra)
     assert "transport: peer\nCUDA graph: yes" in heading

@@ -15,8 +15,8 @@ ON_CPU = {"dtype": torch.float16, "device": "cpu"}
 SMALL = Tiles(rows=16, columns=32, depth=32, stages=1, warps=4, chunk=16, group=2)
 
 
-def choosing(method):
-    return mock.patch.object(product_choice, "choose", return_value=Choice(*[method] * 6))
+def choosing(library=False):
+    return mock.patch.object(product_choice, "choose", return_value=Choice(*[SMALL] * 5, library))
 
 
 def mend_interpreter():
@@ -34,7 +34,7 @@ def mend_interpreter():
 
 def main():
     mend_interpreter()
-    with choosing(SMALL):
+    with choosing():
         for index, activation in enumerate(ACTIVATIONS):
             Problem([0, 37, 0, 1, 16], 40, 24, activation, index >= 2, 5, **ON_CPU).check_fused()
         problem = Problem([17, 0, 3], 24, 40, **ON_CPU)
@@ -50,7 +50,7 @@ def main():
         with torch.autograd.set_detect_anomaly(True):
             nothing = Problem([0, 0], 16, 8, spare=4, **ON_CPU)
             nothing.errors(nothing.run(fused=True))
-    with choosing("looped"):
+    with choosing(library=True):
         for activation in "swiglu", "squared_relu":
             Problem([9, 0, 12], 16, 264, activation, **ON_CPU).check_fused()
     Problem([130, 3], 72, 136, **ON_CPU).check_fused()

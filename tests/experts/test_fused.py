@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -52,19 +53,35 @@ def test_error_bound_on_odd_sizes(counts, hidden, width, options):
     Problem(counts, hidden, width, **options).check_fused()
 
 
-@pytest.mark.parametrize("method", ["grouped", "looped"])
-def test_error_bound_with_the_librarys_products(method):
-    choice = product_choice.Choice(*[method] * 6)
-    with mock.patch.object(product_choice, "choose", return_value=choice):
-        Problem(RAGGED, 520, 264).check_fused()
+@pytest.mark.parametrize(
+    ("name", "spare"), [("LARGE", 5), ("HUGE", 0), ("HUGE", 5), ("FEW_ROWS", 5), ("FEWEST_ROWS", 5)]
+)
+def test_error_bound_with_the_choices_for_other_sizes(name, spare):
+    with mock.patch.object(product_choice, "choose", return_value=getattr(product_choice, name)):
+        Problem(RAGGED, 520, 264, spare=spare).check_fused()
 
 
-def test_bits_depend_on_neither_the_run_nor_the_budget():
-    problem = Problem(RAGGED, 1032, 520, spare=9)
-    first = problem.run(fused=True)
-    for num_sms in None, 1, 7, 10_000:
+@pytest.mark.parametrize("budgets", [(None, None), (1, 7, 10_000)])
+def test_bits_depend_on_neither_the_run_nor_the_size_of_a_budget(budgets):
+    problem, runs = Problem(RAGGED, 1032, 520, spare=9), []
+    for num_sms in budgets:
         problem.experts.num_sms = num_sms
-        assert_same_bits(problem.run(fused=True), first)
+        runs.append(problem.run(fused=True))
+        assert_same_bits(runs[-1], runs[0])
+
+
+def test_backward_may_be_a_threads_first_cuda_call():
+    problem = Problem(RAGGED, 136, 72)
+    expected = problem.run(fused=True)["rows"]
+    rows = problem.rows.requires_grad_()
+    out = problem.experts(problem.dispatched(rows, problem.weights))
+
+    def backward():
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(out, rows, problem.grad)[0]
+
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(backward).result(), expected)
 
 
 def test_only_the_pre_activations_are_kept_with_redispatch():
@@ -83,18 +100,22 @@ def test_decoding_reads_only_the_experts_that_were_hit():
     torch.testing.assert_close(out[:21], expected)
 
 
-def test_a_graph_follows_new_counts():
-    problem = Problem([300, 0, 500, 224], 136, 72, spare=1)
+@pytest.mark.parametrize(
+    ("hidden", "dtype", "fused"),
+    [(136, torch.bfloat16, True), (136, torch.float32, None), (100, torch.bfloat16, None)],
+)
+def test_a_graph_follows_new_counts(hidden, dtype, fused):
+    problem = Problem([300, 0, 500, 224], hidden, 72, spare=1, dtype=dtype)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        problem.run(fused=True)
+        problem.run(fused)
     with torch.cuda.graph(graph, stream=stream):
-        captured = problem.run(fused=True)
+        captured = problem.run(fused)
     for ends in [0, 1000, 1001, 1024], [1024] * 4:
         problem.offsets.copy_(torch.tensor(ends))
         graph.replay()
-        assert_same_bits(captured, problem.run(fused=True))
+        assert_same_bits(captured, problem.run(fused))
 
 
 def test_rows_past_two_to_the_32_bytes():

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ep_layers.kernels.experts import outer_product, pointwise, row_products, schedule
+from ep_layers.kernels.experts.descriptors import ragged, ragged_parts, stacked, stacked_parts
 from ep_layers.kernels.experts.tiles import Tiles
 
 _compiled: dict[tuple[Any, ...], Any] = {}
@@ -30,14 +29,13 @@ def _all_sms(device: torch.device) -> int:
 class Segments:
     """The kernels on one set of segments. Results are unspecified past the last segment.
 
-    The current device must be that of `offsets`.
+    Call them inside `context_of(offsets)`.
     """
 
     def __init__(self, offsets: Tensor, num_rows: int, num_sms: int | None = None) -> None:
         self.offsets, self.num_rows = offsets, num_rows
         everything = _all_sms(offsets.device)
         self.num_sms = min(num_sms or everything, everything)
-        self._budgeted = self.num_sms < everything
         self._tables: dict[tuple[int, int], Tensor] = {}
 
     def up(
@@ -59,10 +57,10 @@ class Segments:
             row_products.up_kernel,
             tiles,
             (rows.dtype, activation, keep_pre, bias is None),
-            create_ragged_descriptor(rows, [tiles.rows, tiles.depth]),
-            _transposed(matrices, parts, tiles),
-            _result(hidden, 1, tiles),
-            None if pre is None else _result(pre, parts, tiles),
+            ragged(rows, tiles.rows, tiles.depth),
+            stacked_parts(matrices, parts, tiles.columns, tiles.depth),
+            ragged_parts(hidden, 1, tiles.rows, tiles.chunk),
+            None if pre is None else ragged_parts(pre, parts, tiles.rows, tiles.chunk),
             *(self._table(tiles), weights, bias, depth, width, activation),
         )
         return hidden, pre
@@ -84,9 +82,11 @@ class Segments:
             row_products.linear_kernel,
             tiles,
             (rows.dtype, transposed, bias is None),
-            create_ragged_descriptor(rows, [tiles.rows, tiles.depth]),
-            _transposed(matrices, 1, tiles) if transposed else _upright(matrices, tiles),
-            _result(result, 1, tiles),
+            ragged(rows, tiles.rows, tiles.depth),
+            stacked_parts(matrices, 1, tiles.columns, tiles.depth)
+            if transposed
+            else stacked(matrices, tiles.depth, tiles.columns),
+            ragged_parts(result, 1, tiles.rows, tiles.chunk),
             self._table(tiles),
             None if bias is None else weights,
             *(bias, rows.shape[1], columns, transposed),
@@ -110,12 +110,11 @@ class Segments:
             row_products.down_backward_kernel,
             tiles,
             (grad.dtype, activation),
-            create_ragged_descriptor(grad, [tiles.rows, tiles.depth]),
-            _upright(matrices, tiles),
-            _result(grad_pre, _parts(activation), tiles),
-            _result(hidden, 1, tiles),
+            ragged(grad, tiles.rows, tiles.depth),
+            stacked(matrices, tiles.depth, tiles.columns),
+            ragged_parts(grad_pre, _parts(activation), tiles.rows, tiles.chunk),
+            ragged_parts(hidden, 1, tiles.rows, tiles.chunk),
             *(self._table(tiles), pre, weights, shares, depth, width, self.num_rows, activation),
-            tiles.prefetch and grad.is_cuda,
         )
         return grad_pre, shares.sum(0) if len(shares) > 1 else shares[0], hidden
 
@@ -129,34 +128,25 @@ class Segments:
             outer_product.outer_kernel,
             tiles,
             (left.dtype,),
-            create_ragged_descriptor(left, [tiles.depth, tiles.rows]),
-            create_ragged_descriptor(right, [tiles.depth, tiles.columns]),
-            TensorDescriptor.from_tensor(result, [1, tiles.rows, tiles.chunk]),
+            ragged(left, tiles.depth, tiles.rows),
+            ragged(right, tiles.depth, tiles.columns),
+            stacked(result, tiles.rows, tiles.chunk),
             *(self.offsets, *shape, tiles.group, longest or self.num_rows),
         )
         return result
-
-    def activation(self, pre: Tensor, weights: Tensor, activation: str) -> Tensor:
-        """The epilogue of `up`, alone."""
-        hidden = pre.new_empty(self.num_rows, pre.shape[1] // _parts(activation))
-        self._pointwise(pointwise.activation_kernel, activation, pre, weights, hidden)
-        return hidden
 
     def activation_backward(
         self, grad_hidden: Tensor, pre: Tensor, weights: Tensor, activation: str
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The epilogue of `down_backward`, alone. The hidden rows overwrite `grad_hidden`."""
         grads = torch.empty_like(pre), torch.empty_like(weights)
-        kernel = pointwise.activation_backward_kernel
-        self._pointwise(kernel, activation, pre, weights, grad_hidden, *grads)
-        return *grads, grad_hidden
-
-    def _pointwise(self, kernel: Any, activation: str, pre: Tensor, *tensors: Tensor) -> None:
-        width = pre.shape[1] // _parts(activation)
+        width = grad_hidden.shape[1]
         rows, columns = (1, 2048) if width >= 2048 else (8, 256)
-        arguments = pre, *tensors, self.offsets[-1:], width, activation, rows, columns
-        key = pre.device, pre.dtype, activation, rows
-        _launch(kernel, key, -(-self.num_rows // rows), 4, 1, arguments)
+        end = self.offsets[-1:]
+        arguments = pre, weights, grad_hidden, *grads, end, width, activation, rows, columns
+        key, blocks = (pre.device, pre.dtype, activation, rows), -(-self.num_rows // rows)
+        _launch(pointwise.activation_backward_kernel, key, blocks, 4, 1, arguments)
+        return *grads, grad_hidden
 
     def _table(self, tiles: Tiles) -> Tensor:
         key = tiles.rows, tiles.group
@@ -169,10 +159,11 @@ class Segments:
         return self._tables[key]
 
     def _persist(self, kernel: Any, tiles: Tiles, key: tuple[Any, ...], *arguments: Any) -> None:
-        # The GPU spreads blocks over its SMs before it stacks them, so a budget counts blocks.
-        blocks = self.num_sms * (1 if self._budgeted else tiles.blocks_per_sm)
+        # The GPU spreads blocks over its SMs before it stacks them, so a budget holds only for
+        # tiles with one block on an SM.
+        blocks = self.num_sms * tiles.blocks_per_sm
         key = self.offsets.device, tiles, *key
-        _launch(kernel, key, blocks, tiles.warps, tiles.stages, (*arguments, tiles.flatten))
+        _launch(kernel, key, blocks, tiles.warps, tiles.stages, arguments)
 
 
 def _launch(
@@ -191,23 +182,3 @@ def _launch(
 
 def _parts(activation: str) -> int:
     return 1 if activation == "squared_relu" else 2
-
-
-def _upright(matrices: Tensor, tiles: Tiles) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrices, [1, tiles.depth, tiles.columns])
-
-
-def _transposed(matrices: Tensor, parts: int, tiles: Tiles) -> TensorDescriptor:
-    count, height, depth = matrices.shape
-    shape = [count, parts, height // parts, depth]
-    strides = [height * depth, height // parts * depth, depth, 1]
-    return TensorDescriptor(
-        matrices, shape, strides, [1, parts, tiles.columns // parts, tiles.depth]
-    )
-
-
-def _result(rows: Tensor, parts: int, tiles: Tiles) -> TensorDescriptor:
-    """[N, parts * columns] as [parts, N, columns], so that no store runs into the next part."""
-    count, stride = rows.shape
-    by_part = rows.as_strided((parts, count, stride // parts), (stride // parts, stride, 1))
-    return create_ragged_descriptor(by_part, [1, tiles.rows, tiles.chunk], ragged_dim=1)

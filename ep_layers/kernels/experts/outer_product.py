@@ -13,18 +13,7 @@ from ep_layers.kernels.experts.schedule import segment
     do_not_specialize=["num_experts", "height", "columns", "group", "longest"],
     do_not_specialize_on_alignment=["offsets"],
 )
-def outer_kernel(
-    left,
-    right,
-    result,
-    offsets,
-    num_experts,
-    height,
-    columns,
-    group,
-    longest,
-    FLATTEN: tl.constexpr,
-):
+def outer_kernel(left, right, result, offsets, num_experts, height, columns, group, longest):
     """result[e] = left[segment e]ᵀ × right[segment e]. One block sums a whole tile, in order.
 
     A segment that is empty, or has more than `longest` rows, gives zeros.
@@ -37,7 +26,7 @@ def outer_kernel(
     column_tiles = tl.cdiv(columns, COLUMNS)
     per_expert = row_tiles * column_tiles
     num_tiles = num_experts * per_expert
-    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
         expert = tile // per_expert
         start, length = segment(offsets, expert)
         length = tl.where(length > longest, 0, length)

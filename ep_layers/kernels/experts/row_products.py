@@ -65,7 +65,6 @@ def up_kernel(
     depth,
     width,
     ACTIVATION: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ):
     """pre = rows × matrices + bias, and hidden = activation(pre) * weights.
 
@@ -78,7 +77,7 @@ def up_kernel(
     CHUNK: tl.constexpr = hidden.block_shape[4]
     column_tiles = tl.cdiv(width, UNITS)
     num_tiles = tl.load(table) * column_tiles
-    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
         expert, start, length, column_tile = locate(table, tile, column_tiles, ROWS)
         total = _multiply(rows, matrices, expert, start, length, column_tile * UNITS, depth, True)
         scale = _route_weights(weights, start, length, ROWS)
@@ -108,7 +107,6 @@ def linear_kernel(
     depth,
     columns,
     TRANSPOSED: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ):
     """result = rows × matrices + weights * bias. `weights` and `bias` may both be None."""
     ROWS: tl.constexpr = rows.block_shape[2]
@@ -116,7 +114,7 @@ def linear_kernel(
     CHUNK: tl.constexpr = result.block_shape[4]
     column_tiles = tl.cdiv(columns, COLUMNS)
     num_tiles = tl.load(table) * column_tiles
-    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
         expert, start, length, column_tile = locate(table, tile, column_tiles, ROWS)
         first = column_tile * COLUMNS
         total = _multiply(rows, matrices, expert, start, length, first, depth, TRANSPOSED)
@@ -144,18 +142,6 @@ def _load_pre(pre, length, column, width, PARTS: tl.constexpr, SHAPE: tl.constex
     return gate, up
 
 
-@triton.jit
-def _prefetch_pre(pre, length, column, width, PARTS: tl.constexpr, SHAPE: tl.constexpr):
-    """Asks L2 for each 128-byte line of a tile's pre-activations."""
-    down = tl.minimum(tl.arange(0, SHAPE[0]), length - 1)[:, None]
-    across = tl.minimum(column + 64 * tl.arange(0, SHAPE[1] // 64), width - 1)[None, :]
-    for part in tl.static_range(PARTS):
-        places = pre + ((down * PARTS + part) * width + across)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [places], tl.int32, False, 1
-        )
-
-
 @triton.jit(do_not_specialize=["depth", "width", "num_rows"])
 def down_backward_kernel(
     grad,
@@ -170,8 +156,6 @@ def down_backward_kernel(
     width,
     num_rows,
     ACTIVATION: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ):
     """From grad × matrices, which stays in registers: grad_pre, the hidden rows again, and
     `shares` [column tiles, N], whose sum is the route weights' gradient.
@@ -183,12 +167,9 @@ def down_backward_kernel(
     width = aligned(width)
     column_tiles = tl.cdiv(width, COLUMNS)
     num_tiles = tl.load(table) * column_tiles
-    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
         expert, start, length, column_tile = locate(table, tile, column_tiles, ROWS)
         first = column_tile * COLUMNS
-        if PREFETCH:
-            soon = pre + start.to(tl.int64) * (PARTS * width)
-            _prefetch_pre(soon, length, first, width, PARTS, (ROWS, COLUMNS))
         total = _multiply(grad, matrices, expert, start, length, first, depth, False)
         own = pre + start.to(tl.int64) * (PARTS * width)
         ahead = _load_pre(own, length, first, width, PARTS, (ROWS, CHUNK))

@@ -11,6 +11,4 @@ class Tiles(NamedTuple):
     warps: int
     chunk: int  # columns stored at a time, which bounds the epilogue's shared memory
     blocks_per_sm: int = 1
-    flatten: bool = True  # whether a tile's first loads start before the last tile's epilogue
     group: int = 16  # the most row tiles that sweep the columns together, sharing them in L2
-    prefetch: bool = False  # whether backward asks L2 for a tile's pre-activations beforehand
