@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 VENV_PYTHON = str(VENV / "bin" / "python")
 PINNED_TORCH = "torch==2.13.0"
+LINUX_ONLY = "; sys_platform == 'linux'"
 LINT_TOOLS = ("clang-format", "mypy", "ruff", "types-")
 
 _LIST_VERSIONS = """
@@ -125,6 +126,9 @@ def main() -> None:
 
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     dev = settings["project"]["optional-dependencies"]["dev"]
+    if sys.platform == "linux":
+        dev = [each.removesuffix(LINUX_ONLY) for each in dev]
+    dev = [each for each in dev if not each.endswith(LINUX_ONLY)]
     lint = [each for each in dev if each.startswith(LINT_TOOLS)]
     required = list(settings["project"]["dependencies"])
     if args.build:

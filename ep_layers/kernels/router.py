@@ -251,7 +251,8 @@ def finish_losses(
     values = tl.where(which == 1, sequence_loss / occupied, values)
     values = tl.where(which == 2, all_squares / all_tokens, values)
     # Threads share these four numbers, so a load and a store could add twice.
-    tl.atomic_add(totals + which, values.to(tl.float64), counted > 0, sem="relaxed")
+    added = which < tl.where(counted > 0, 4, 0)
+    tl.atomic_add(totals + which, values.to(tl.float64), added, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["length", "num_sequences", "num_routes"])
