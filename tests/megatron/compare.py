@@ -58,6 +58,7 @@ def differences(ours, stock):
     errors = {}
     for name, want in stock.items():
         got, want = ours[name].double(), want.double()
+        assert want.isfinite().all(), f"the reference's {name} is not finite"
         errors[name] = float((got - want).norm() / want.norm().clamp_min(1e-30))
     assert any("experts" in name for name in stock)
     assert any(want.any() for want in stock.values())

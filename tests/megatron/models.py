@@ -182,8 +182,12 @@ def make_model(env, config, *, distributed_optimizer=False, seed=0):
         chunks.append(Float16Module(config, model) if config.bf16 else model)
 
     config.finalize_model_grads_func = finalize_model_grads
+    # Unless it is told of the delay, DDP adds up weight gradients that are not yet written.
+    delays = ("delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad")
     ddp = DistributedDataParallelConfig(
-        grad_reduce_in_fp32=True, use_distributed_optimizer=distributed_optimizer
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=distributed_optimizer,
+        delay_wgrad_compute=any(getattr(config, name, False) for name in delays),
     )
     if config.cuda_graph_impl in ("local", "full_iteration"):
         from megatron.core.full_cuda_graph import get_shared_capture_stream

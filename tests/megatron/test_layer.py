@@ -152,7 +152,9 @@ def with_other_routers(env, kind):
             self.inner, self.as_ids = inner, False
 
         def forward(self, x, *args, **kwargs):
-            scores = self.inner.gating(x).flatten(0, 1).sigmoid()
+            # Not Megatron's gating: the stock dispatcher's gradient would reach it transposed,
+            # and Transformer Engine's product ignores strides.
+            scores = (x.flatten(0, 1) @ self.inner.weight.T).sigmoid()
             routed = scores > 0.5
             if not self.as_ids:
                 return scores * routed, routed

@@ -102,7 +102,10 @@ def against_stock(env, case):
     layers = models.moe_layers(*chunks)
     assert len(layers) == 2 + (config.mtp_num_layers or 0)
     compare.assert_ours_ran(env, layers, before)
-    return compare.differences(ours, stock), compare.tolerance(config)
+    errors, limit = compare.differences(ours, stock), compare.tolerance(config)
+    for name in [name for name, error in errors.items() if not error <= limit][:8]:
+        print(f"{name}: norm {ours[name].norm():.3e}, and {stock[name].norm():.3e} in stock")
+    return errors, limit
 
 
 @compare.each(CASES)

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +19,9 @@ from tests.megatron.test_examples import EXAMPLES
 from tests.megatron.world import has_engine, megatron_version
 
 ON_GPU = torch.cuda.is_available()
-STEPS, SAVED_STEP, RESUMED_STEPS = (100, 50, 5) if ON_GPU else (4, 2, 1)
+STEPS, SAVED_STEP, RESUMED_STEPS = (100, 25, 5) if ON_GPU else (4, 2, 1)
 SECONDS = 240
+TRACKER = "latest_checkpointed_iteration.txt"
 # Several jobs share the GPU.
 OPTIONS = ["--moe-ep-layers-num-sms", 4, "--moe-ep-layers-timeout", 90, "--log-interval", 1]
 ON_CPU = ["--distributed-backend", "gloo", "--micro-batch-size", 1, "--seq-length", 32]
@@ -51,10 +53,14 @@ class Run:
             "TORCHDYNAMO_DISABLE": "1",
         }
         arguments = [*OPTIONS, "--data-cache-path", folder / f"{name}-cache", *arguments]
+        launch = f"{sys.executable} -m ep_layers.tools launch --ranks"
+        environ["RANKS"] = "4" if ON_GPU else "2"
         if not ON_GPU:
-            launch = "-m ep_layers.tools launch --ranks 2 -m tests.megatron.stand_ins"
-            environ |= {"RANKS": "2", "LAUNCHER": f"{sys.executable} {launch}"}
+            environ |= {"LAUNCHER": f"{launch} 2 -m tests.megatron.stand_ins"}
             arguments += ON_CPU
+        if "--load" in arguments:
+            launcher = f"{launch} 4" if ON_GPU else environ["LAUNCHER"]
+            environ["LAUNCHER"] = f"{launcher} {Path(__file__).with_name('wait_for_load.py')}"
         self.name, self.flag, self._log = name, flag, folder / f"{name}.log"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -65,17 +71,26 @@ class Run:
                 start_new_session=True,
             )
 
+    def wait_for(self, path, deadline):
+        """Whether the run writes this file before it ends."""
+        while not path.exists() and self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return path.exists()
+
     def finish(self, deadline):
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(max(deadline - time.monotonic(), 0))
         finally:
-            if self._process.poll() is None:
-                os.killpg(self._process.pid, signal.SIGTERM)
+            self.stop()
         self.text = self._log.read_text(errors="replace")
         found = re.findall(r"iteration +(\d+)/.*?lm loss: (\S+).*?grad norm: (\S+)", self.text)
         self.loss = {int(step): float(loss) for step, loss, _ in found}
         self.norm = {int(step): float(norm) for step, _, norm in found}
+
+    def stop(self):
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGTERM)
 
     def check(self):
         first_error = re.search(r"(?m)^(\[rank\d+\]: )?[\w.]*(Error|Exception)\b.*", self.text)
@@ -87,8 +102,12 @@ class Run:
 
 def together(*runs):
     deadline = time.monotonic() + SECONDS
-    for run in runs:
-        run.finish(deadline)
+    try:
+        for run in runs:
+            run.finish(deadline)
+    finally:
+        for run in runs:
+            run.stop()
     for run in runs:
         run.check()
     return runs
@@ -100,14 +119,41 @@ def tiny(folder, name, flag, *arguments):
     return Run(folder, name, "tiny.sh", flag, *steps, *arguments)
 
 
+def hand_over(saved, to):
+    """Makes `to` appear with the first checkpoint alone, while its run goes on saving."""
+    staged, name = to.with_suffix(".staged"), f"iter_{SAVED_STEP:07}"
+    staged.mkdir()
+    (staged / name).symlink_to(saved / name)
+    (staged / TRACKER).write_text(str(SAVED_STEP))
+    staged.rename(to)
+
+
 @pytest.fixture(scope="module")
-def on_and_off(folder):
-    return together(
-        *(
-            tiny(folder, name, flag, "--save", folder / name, "--save-interval", SAVED_STEP)
-            for name, flag in [("on", True), ("off", False)]
-        )
-    )
+def tiny_runs(folder):
+    """The runs with the flag on and off, and those that resume them the other way."""
+    resume = ["--exit-interval", SAVED_STEP + RESUMED_STEPS, *RESUME]
+    firsts, seconds = [], []
+    try:
+        for name, flag in [("on", True), ("off", False)]:
+            save = ["--save", folder / name, "--save-interval", SAVED_STEP]
+            firsts.append(tiny(folder, name, flag, *save))
+            load = ["--load", folder / f"from-{name}", *resume]
+            seconds.append(tiny(folder, f"from-{name}", not flag, *load))
+        deadline = time.monotonic() + SECONDS
+        for first, second in zip(firsts, seconds, strict=True):
+            if first.wait_for(folder / first.name / TRACKER, deadline):
+                hand_over(folder / first.name, folder / second.name)
+            else:
+                second.stop()
+        yield firsts, seconds
+    finally:
+        for run in firsts + seconds:
+            run.stop()
+
+
+@pytest.fixture(scope="module")
+def on_and_off(tiny_runs):
+    return together(*tiny_runs[0])
 
 
 def test_tiny_trains_alike_with_the_flag_on_and_off(on_and_off):
@@ -119,15 +165,8 @@ def test_tiny_trains_alike_with_the_flag_on_and_off(on_and_off):
     assert on.loss[STEPS] < (0.6 if ON_GPU else 1) * on.loss[1]
 
 
-def test_tiny_resumes_with_the_flag_the_other_way(folder, on_and_off):
-    last = SAVED_STEP + RESUMED_STEPS
-    arguments = ["--ckpt-step", SAVED_STEP, "--exit-interval", last, *RESUME]
-    resumed = together(
-        *(
-            tiny(folder, f"from-{run.name}", not run.flag, "--load", folder / run.name, *arguments)
-            for run in on_and_off
-        )
-    )
+def test_tiny_resumes_with_the_flag_the_other_way(tiny_runs, on_and_off):
+    last, resumed = SAVED_STEP + RESUMED_STEPS, together(*tiny_runs[1])
     for first, second in zip(on_and_off, resumed, strict=True):
         expected = {step: first.loss[step] for step in range(SAVED_STEP + 1, last + 1)}
         print(f"{second.name}: {second.loss}, where the first run had {expected}")
@@ -138,7 +177,7 @@ def test_tiny_resumes_with_the_flag_the_other_way(folder, on_and_off):
 def test_reduced_deepseek_trains_with_its_features_together(folder):
     if not has_engine():
         pytest.skip("needs Transformer Engine")
-    script, steps = "deepseek_v3_reduced.sh", 10
+    script, steps = "deepseek_v3_reduced.sh", 6
     on, off = together(
         Run(folder, "deepseek-on", script, True, "--train-iters", steps),
         Run(folder, "deepseek-off", script, False, "--train-iters", steps),

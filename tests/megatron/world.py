@@ -69,9 +69,6 @@ def _start(env):
         from tests.megatron import stand_ins
 
         stand_ins.install()
-    else:
-        # CUDA graphs cannot be captured after work on the default stream.
-        torch.cuda.set_stream(torch.cuda.Stream())
     # Pipelines of two stages also send through the default group, so it must suit the device.
     store = dist.PrefixStore("megatron", dist.distributed_c10d._get_default_store())
     dist.destroy_process_group()
@@ -98,6 +95,11 @@ def _enter(env, layout):
     global _layout
     if _layout is None:
         _start(env)
+    # CUDA graphs cannot be captured from a model built on the default stream, and Megatron
+    # returns to that stream whenever it has made graphs of its own.
+    if env.device.type == "cuda" and torch.cuda.current_stream() == torch.cuda.default_stream():
+        env.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())
     from megatron.core import parallel_state
 
     if layout != _layout:
