@@ -3,7 +3,8 @@
 `start_*` and its hook are two autograd nodes, joined only by an empty tensor. In backward they
 swap roles: the hook's node starts the reverse transfer and the start's node waits for it, so work
 placed between them overlaps a transfer in both passes. Buffers travel on a per-call object,
-because the engine may read or copy any gradient that it is handed.
+because the engine may read or copy any gradient that it is handed. A blocking call has nothing
+between the two, so it is one node, which costs the host half as much.
 """
 
 import abc
@@ -56,14 +57,16 @@ class _Call(abc.ABC):
         )
 
     @abc.abstractmethod
-    def start_backward(self, *grads: Tensor | None) -> Callable[[], Any]: ...
+    def start_backward(
+        self, grads: tuple[Tensor | None, ...], blocking: bool
+    ) -> Callable[[], Any]: ...
 
     @abc.abstractmethod
     def finish_backward(self, arrived: Any, *saved: Tensor | None) -> Gradients: ...
 
 
 class _DispatchCall(_Call):
-    def start_backward(self, *grads: Tensor | None) -> Callable[[], Any]:
+    def start_backward(self, grads: tuple[Tensor | None, ...], blocking: bool) -> Callable[[], Any]:
         plan, transport = self.plan, self.link.connected()
         rows, values = grads
         if not self.flags & ROWS_NEED_GRAD:
@@ -78,7 +81,7 @@ class _DispatchCall(_Call):
             dtype = weight_dtype(plan._dtype)
             values = torch.zeros(plan.num_rows, dtype=dtype, device=transport.device)
         header = self.backward_header(Operation.DISPATCH_BACKWARD, rows)
-        return transport.combine(self.link.options, header, plan, (rows, None, values))
+        return transport.combine(self.link.options, header, plan, (rows, None, values), blocking)
 
     def finish_backward(self, arrived: Any, *saved: Tensor | None) -> Gradients:
         return arrived
@@ -89,13 +92,13 @@ class _CombineCall(_Call):
         super().__init__(link, header)
         self.plan, self.hidden, self.dtype = plan, header.hidden, DTYPES[header.dtype]
 
-    def start_backward(self, *grads: Tensor | None) -> Callable[[], Any]:
+    def start_backward(self, grads: tuple[Tensor | None, ...], blocking: bool) -> Callable[[], Any]:
         (grad,), transport = grads, self.link.connected()
         if grad is None:
             shape = (self.plan.num_tokens, self.hidden)
             grad = torch.zeros(shape, dtype=self.dtype, device=transport.device)
         header = self.backward_header(Operation.COMBINE_BACKWARD, grad)
-        return transport.redispatch(self.link.options, header, self.plan, grad)
+        return transport.redispatch(self.link.options, header, self.plan, grad, blocking)
 
     def finish_backward(self, arrived: Any, *saved: Tensor | None) -> Gradients:
         dots = None
@@ -107,43 +110,83 @@ class _CombineCall(_Call):
         return arrived if self.flags & ROWS_NEED_GRAD else None, dots
 
 
+def _save_inputs(ctx: Any, call: _Call, rows: Any, weights: Any) -> None:
+    ctx.call = call
+    if call.flags & WEIGHTED and not call.refused:
+        ctx.save_for_backward(rows if call.flags & WEIGHTS_NEED_GRAD else None, weights)
+
+
+def _mark_results(ctx: Any, call: _Call, results: list[Tensor]) -> tuple[Tensor, ...]:
+    ctx.call = call
+    ctx.set_materialize_grads(False)
+    if isinstance(call, _DispatchCall):  # the call exists, so one of the two needs a gradient
+        if not call.flags & ROWS_NEED_GRAD:
+            ctx.mark_non_differentiable(results[0])
+        elif not call.flags & WEIGHTS_NEED_GRAD:
+            ctx.mark_non_differentiable(results[1])
+    return tuple(results)
+
+
+def _input_gradients(ctx: Any, arrived: Any) -> Gradients:
+    if ctx.call.refused:  # its inputs may have any shape
+        return None, None
+    return ctx.call.finish_backward(arrived, *ctx.saved_tensors)
+
+
 class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, rows: Any, weights: Any) -> Tensor:
-        ctx.call = call
-        if call.flags & WEIGHTED and not call.refused:
-            ctx.save_for_backward(rows if call.flags & WEIGHTS_NEED_GRAD else None, weights)
+        _save_inputs(ctx, call, rows, weights)
         # On the transport's device, so that the engine runs both nodes on one thread.
         return torch.empty(0, device=call.link.connected().device)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        call = ctx.call
-        reverse, call.reverse = call.reverse, None
-        arrived = reverse()
-        if call.refused:  # its inputs may have any shape
-            return None, None, None
-        return None, *call.finish_backward(arrived, *ctx.saved_tensors)
+        reverse, ctx.call.reverse = ctx.call.reverse, None
+        return None, *_input_gradients(ctx, reverse())
 
 
 class _Finish(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, joint: Tensor, results: list[Tensor]) -> tuple[Tensor, ...]:
-        ctx.call, ctx.device = call, joint.device
-        ctx.set_materialize_grads(False)
-        if isinstance(call, _DispatchCall):
-            bits = (ROWS_NEED_GRAD, WEIGHTS_NEED_GRAD)
-            ctx.mark_non_differentiable(
-                *(result for result, bit in zip(results, bits, strict=True) if not call.flags & bit)
-            )
-        return tuple(results)
+        ctx.device = joint.device
+        return _mark_results(ctx, call, results)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.call.reverse = ctx.call.start_backward(*grads)
+        ctx.call.reverse = ctx.call.start_backward(grads, blocking=False)
         return None, torch.empty(0, device=ctx.device), None
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Call, rows: Any, weights: Any, results: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        _save_inputs(ctx, call, rows, weights)
+        return _mark_results(ctx, call, results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_input_gradients(ctx, ctx.call.start_backward(grads, blocking=True)()), None
+
+
+def _begin_recording(
+    call: _Call, rows: Any, weights: Any, blocking: bool
+) -> Callable[[list[Tensor]], tuple[Tensor, ...]]:
+    """Returns a function that joins the call's results to the graph."""
+    if blocking:
+        return lambda results: _Whole.apply(call, rows, weights, results)
+    joint = _Start.apply(call, rows, weights)
+
+    def finish(results: list[Tensor]) -> tuple[Tensor, ...]:
+        with torch.enable_grad():  # the start decides, as the other ranks were told
+            return _Finish.apply(call, joint, results)
+
+    return finish
 
 
 class _Hook:
@@ -161,24 +204,27 @@ class _Hook:
         return self._result
 
 
+def _plain_weights(weights: Tensor, rows: Tensor) -> Tensor:
+    dtype = weight_dtype(rows.dtype)
+    return weights.detach() if weights.dtype == dtype else weights.detach().to(dtype)
+
+
 def start_dispatch(
-    link: Link, header: Header, x: Any, topk_idx: Any, topk_weights: Any, blocking: bool = False
+    link: Link, header: Header, x: Any, topk_idx: Any, topk_weights: Any, blocking: bool
 ) -> Callable[[], Dispatched]:
     inputs = None
     if not header.refusal:
-        weights = topk_weights.detach().to(weight_dtype(x.dtype))
-        inputs = (x.detach(), topk_idx, weights)
+        inputs = (x.detach(), topk_idx, _plain_weights(topk_weights, x))
     wait = link.connected().dispatch(link.options, header, inputs, blocking)
     if not header.flags:
         return _Hook(link, wait)
     call = _DispatchCall(link, header)
-    joint = _Start.apply(call, x, topk_weights)
+    record = _begin_recording(call, x, topk_weights, blocking)
 
     def finish() -> Dispatched:
         got = wait()
         call.plan = got.plan
-        with torch.enable_grad():  # the start decides, as the other ranks were told
-            tokens, weights = _Finish.apply(call, joint, [got.tokens, got.weights])
+        tokens, weights = record([got.tokens, got.weights])
         counts = got.tokens_per_expert, got.tokens_per_expert_cpu
         return Dispatched(tokens, weights, *counts, got.offsets, got.plan, got.scales)
 
@@ -192,20 +238,14 @@ def start_combine(
     if not header.refusal:
         plain_rows = rows.detach()
         if weights is not None:
-            plain_weights = weights.detach().to(weight_dtype(rows.dtype))
+            plain_weights = _plain_weights(weights, rows)
     wait = link.connected().combine(
         link.options, header, plan, (plain_rows, plain_weights, None), blocking
     )
     if not header.flags & (ROWS_NEED_GRAD | WEIGHTS_NEED_GRAD):
         return _Hook(link, lambda: wait()[0])
-    call = _CombineCall(link, header, plan)
-    joint = _Start.apply(call, rows, weights)
-
-    def finish() -> Tensor:
-        with torch.enable_grad():
-            return _Finish.apply(call, joint, [wait()[0]])[0]
-
-    return _Hook(link, finish)
+    record = _begin_recording(_CombineCall(link, header, plan), rows, weights, blocking)
+    return _Hook(link, lambda: record([wait()[0]])[0])
 
 
 def redispatch(x: Tensor, plan: Plan) -> Callable[[], Tensor]:

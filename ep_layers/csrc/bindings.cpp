@@ -152,6 +152,7 @@ void bind_launcher(py::module_& m) {
           },
           WithoutGil())
       .def("leave", &Launcher::leave, WithoutGil())
+      .def("hold_up", &Launcher::hold_up, WithoutGil())
       .def("join", &Launcher::join, WithoutGil())
       .def("is_idle", &Launcher::is_idle)
       .def("wait_for_report", &Launcher::wait_for_report, WithoutGil())

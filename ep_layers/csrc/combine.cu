@@ -56,8 +56,7 @@ __device__ void send(const CombineArgs& args, uint64_t sequence, Buffer& buffer)
         const Visit visit = op.plan.visits[first + lane_idx()];
         if (const int home = visit.source; home != channel.rank) {
           sum = {window.base + home * window.bytes + visit.slot * row_bytes,
-                 op.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes), 0,
-                 static_cast<int>(row_bytes)};
+                 op.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes)};
         }
       }
       summer.run(sum, count);
@@ -84,8 +83,7 @@ __device__ bool receive(const CombineArgs& args, uint64_t sequence, Buffer& buff
   Tickets tickets(&channel.own()->progress.receive, ceil_div(plan.num_tokens, batch));
   for (int ticket; tickets.next(ticket);) {
     const int64_t token = ticket * batch + lane_idx();
-    summer.run({args.y + token * row_bytes, plan.terms + token * plan.top_k, plan.top_k, 0,
-                static_cast<int>(row_bytes)},
+    summer.run({args.y + token * row_bytes, plan.terms + token * plan.top_k, plan.top_k},
                min(batch, plan.num_tokens - ticket * batch));
   }
   buffer.finish();

@@ -13,9 +13,15 @@ namespace {
 constexpr int kMaxBufferBytes = 14336;  // a 16th of an H100's shared memory, less the static part
 std::atomic<uint64_t> num_launches = 0;
 
+// `early`: the kernel calls follow_previous_kernel, so its launch may overlap its predecessor's
+// end.
 void launch_kernel(const void* kernel, int blocks, int threads, size_t shared_bytes,
-                   cudaStream_t stream, void* args) {
-  check(cudaLaunchKernel(kernel, blocks, threads, &args, shared_bytes, stream), "kernel launch");
+                   cudaStream_t stream, void* args, bool early = false) {
+  cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), shared_bytes,
+                                     stream,       &attribute,    early};
+  check(cudaLaunchKernelExC(&config, kernel, &args), "kernel launch");
   ++num_launches;
 }
 
@@ -122,15 +128,21 @@ void Launcher::join() {
   if (last_stream_ != stream_ && !capture_of(last_stream_)) wait(stream_, last_stream_);
 }
 
+void Launcher::hold_up(uintptr_t caller) {
+  DeviceGuard guard(device_);
+  wait(reinterpret_cast<cudaStream_t>(caller), stream_);
+}
+
 void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t caller, Operation& op,
                       void* args) {
   DeviceGuard guard(device_);
   op.channel = channel_;
   op.channel.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
   op.channel.buffer_bytes = settings.use_tma && op.header.row_bytes() % 16 == 0 ? buffer_bytes_ : 0;
+  const bool early = low_latency_ && buffer_bytes_ > 0;  // that is, in code for sm_90 and later
   const auto launch_on = [&](cudaStream_t stream) {
     launch_kernel(kernel, settings.num_sms, kNumThreads, op.channel.buffer_bytes * kNumWarps,
-                  stream, args);
+                  stream, args, early);
   };
   if (low_latency_) {
     move_to(reinterpret_cast<cudaStream_t>(caller));

@@ -41,7 +41,8 @@ class Launcher {
   void weigh(uintptr_t stream, DType dtype, WeighArgs args);
   void leave(bool abort);
 
-  void join();  // puts the group's stream behind every kernel launched so far
+  void hold_up(uintptr_t caller);  // puts the caller's stream behind the group's
+  void join();                     // puts the group's stream behind every kernel launched so far
   bool is_idle() const;
   bool wait_for_report(uint64_t id, double seconds) const;
   const Report& report() const { return channel_.mailbox->report; }

@@ -2,8 +2,8 @@
 // by TMA to a fixed place on its home; then, there, sum each token's. The two halves are one launch
 // or two. A float per row ("values") can travel home beside them.
 //
-// Warp roles. All warps sum. Where there are fewer sums than warps, each sum is cut into parts. A
-// block's last warp also stores headers, and warp 0 waits for the flags.
+// Warp roles. All warps sum, each a part of a row at a time. A block's last warp also stores
+// headers, and warp 0 waits for the flags.
 //
 // Flags.
 //   data_flags[r]  publishes the header, sums and values that r pushed to this rank, after every
@@ -13,51 +13,86 @@
 #include "common/sum_rows.cuh"
 #include "kernels.cuh"
 #include "low_latency/exchange.cuh"
+#include "low_latency/sums.cuh"
 
 namespace ep {
 namespace {
 
-// For the whole block: does its share of the sums describe(0), ..., describe(num_sums - 1).
-template <typename Summer, typename Describe>
-__device__ void sum_share(Summer& summer, int row_bytes, int num_sums, int share,
-                          Describe describe) {
-  constexpr int kSmallestPart = 1024;
-  if (row_bytes == 0 || num_sums == 0) return;
-  const int num_warps = gridDim.x * kNumWarps;
-  const int part_bytes =
-      max(kSmallestPart, round_up(ceil_div(row_bytes, max(1, num_warps / num_sums)), 128));
-  const int num_parts = ceil_div(row_bytes, part_bytes), num_items = num_sums * num_parts;
-  for (int first = share + gridDim.x * warp_idx(); first < num_items; first += 32 * num_warps) {
-    const int count = min(32, ceil_div(num_items - first, num_warps));
-    Sum sum = {};
-    if (lane_idx() < count) {
-      const int item = first + lane_idx() * num_warps;
-      sum = describe(item / num_parts);
-      sum.begin = item % num_parts * part_bytes;
-      sum.end = min(sum.begin + part_bytes, row_bytes);
-    }
-    summer.run(sum, count);
-  }
+__device__ int num_warps() { return gridDim.x * kNumWarps; }
+__device__ int first_item(int share) { return share + gridDim.x * warp_idx(); }
+
+__device__ bool has_plain_shape(const Operation& op) {
+  return op.header.row_bytes() % 16 == 0 && op.plan.top_k <= 32;
 }
 
 __device__ float* values_on(const Operation& op, const Slot& slot, int rank) {
   return reinterpret_cast<float*>(slot.on(rank) + op.header.lists_offset);
 }
 
+// The i-th visit from another rank. The last turn is this rank's, which sends nothing.
+__device__ int remote_visit(const Channel& channel, int i) {
+  return i + i / (channel.num_ranks - 1);
+}
+
+__device__ char* place_at_home(const Operation& op, const Slot& slot, int index) {
+  const VisitIndex visit(op.channel, index);
+  const int row = op.channel.rank * static_cast<int>(op.header.slot_tokens) + visit.token;
+  return slot.on(visit.rank) + row * op.header.row_bytes();
+}
+
+#if EP_HAS_TMA
+// A visit has one row on average, but may have none or K. So a warp takes as many visits as it has
+// lanes for, and the same part of each, which evens out the warps' work.
 template <typename T>
-__device__ void send(const CombineArgs& args, const Slot& slot, int share, int num_visits,
+__device__ void push_sums(const CombineArgs& args, const Slot& slot, int share, int num_remote,
+                          Buffer& buffer) {
+  constexpr int kLargestPart = 2048;
+  const Operation& op = args.op;
+  const int row_bytes = op.header.row_bytes(), top_k = op.plan.top_k;
+  const int batch = 32 / top_k, member = lane_idx() / top_k, k = lane_idx() - member * top_k;
+  const uint32_t group = member < batch ? kAllLanes >> (32 - top_k) << (member * top_k) : 0;
+  const int num_batches = ceil_div(num_remote, batch);
+  const int even_part = round_up(ceil_div(row_bytes, max(1, num_warps() / num_batches)), 128);
+  const int part_bytes = min(max(even_part, 512), kLargestPart);
+  const int num_parts = ceil_div(row_bytes, part_bytes), num_items = num_batches * num_parts;
+  const auto fetch = [&](int item, int& index) {
+    const int i = item / num_parts * batch + member;
+    index = remote_visit(op.channel, i);
+    return group && i < num_remote ? op.plan.route_rows[index * top_k + k] : kNoRoute;
+  };
+  int index, next_index, next_row = fetch(first_item(share), next_index);
+#pragma unroll 1
+  for (int item = first_item(share); item < num_items; item += num_warps()) {
+    const int row = next_row, begin = item % num_parts * part_bytes;
+    index = next_index;
+    if (item + num_warps() < num_items) next_row = fetch(item + num_warps(), next_index);
+    Term term = {nullptr, 1.f};
+    if (row >= 0)
+      term = {args.rows + int64_t{row} * row_bytes, args.weights ? args.weights[row] : 1.f};
+    sum_and_push<T>(buffer, place_at_home(op, slot, index), group, term, begin,
+                    min(begin + part_bytes, row_bytes));
+  }
+}
+#endif
+
+// `num_tokens` is the most of any rank.
+template <typename T>
+__device__ void send(const CombineArgs& args, const Slot& slot, int share, int num_tokens,
                      Buffer& buffer) {
   const Operation& op = args.op;
   const Channel& channel = op.channel;
   const Plan& plan = op.plan;
+  const int row_bytes = op.header.row_bytes();
+  const int num_remote = num_tokens * (channel.num_ranks - 1);
   if (warp_idx() == kNumWarps - 1) {
     for_ranks_of_share(channel, share, [&](int rank) {
       store_header(channel, rank, slot.sequence, header_word_on_plan(op));
     });
   }
-  if (!slot.is_usable(op.header)) return;
+  if (!slot.is_usable(op.header) || plan.top_k == 0) return;
   if (args.has_values) {
-    for (int i = share * kNumThreads + threadIdx.x; i < num_visits * plan.top_k;
+#pragma unroll 1
+    for (int i = share * kNumThreads + threadIdx.x; i < (num_remote + num_tokens) * plan.top_k;
          i += grid_threads()) {
       if (const int row = plan.route_rows[i]; row >= 0) {
         const VisitIndex visit(channel, i / plan.top_k);
@@ -66,34 +101,66 @@ __device__ void send(const CombineArgs& args, const Slot& slot, int share, int n
       }
     }
   }
-  const int64_t row_bytes = op.header.row_bytes();
-  const int num_peers = channel.num_ranks - 1;  // the last turn is this rank's, which sends nothing
-  RowSummer<T, kPushesByTma> summer(buffer, args.rows, args.weights, nullptr, row_bytes);
-  sum_share(summer, row_bytes, num_visits / channel.num_ranks * num_peers, share, [&](int i) {
-    const int index = i + i / num_peers;
-    const VisitIndex visit(channel, index);
-    return Sum{
-        slot.on(visit.rank) + (channel.rank * op.header.slot_tokens + visit.token) * row_bytes,
-        plan.route_rows + index * plan.top_k, plan.top_k};
-  });
-  buffer.drain();
+  if (row_bytes == 0 || num_remote == 0) return;
+#if EP_HAS_TMA
+  if (buffer.bytes() && has_plain_shape(op)) {
+    push_sums<T>(args, slot, share, num_remote, buffer);
+    return buffer.drain();
+  }
+#endif
+  const RowSummer<T> summer(buffer, args.rows, args.weights, nullptr, row_bytes);
+  for (int i = first_item(share); i < num_remote; i += num_warps()) {
+    const int index = remote_visit(channel, i);
+    const Sum sum = {place_at_home(op, slot, index), plan.route_rows + index * plan.top_k,
+                     plan.top_k};
+    if (!summer.is_empty(sum)) summer.sum_by_vectors(sum);
+  }
 }
 
+// The receiving half's items are short parts of this rank's tokens.
+struct HomeParts {
+  const Plan& plan;
+  int per_row;
+
+  __device__ explicit HomeParts(const Operation& op)
+      : plan(op.plan), per_row(ceil_div(static_cast<int>(op.header.row_bytes()), kShortPart)) {}
+
+  __device__ int count() const { return plan.num_tokens * per_row; }
+  __device__ int term(int item) const {
+    return item < count() && lane_idx() < plan.top_k
+               ? plan.terms[item / per_row * plan.top_k + lane_idx()]
+               : kNoRoute;
+  }
+};
+
 template <typename T>
-__device__ void receive(const CombineArgs& args, const Slot& slot, Verdict verdict,
+__device__ void receive(const CombineArgs& args, const Slot& slot, Verdict verdict, int next_term,
                         Buffer& buffer) {
   const Operation& op = args.op;
   const Plan& plan = op.plan;
-  const int64_t row_bytes = op.header.row_bytes();
+  const int row_bytes = op.header.row_bytes();
   if (verdict == kProceed) verdict = judge_headers(op.channel, slot.sequence);
   if (!conclude(op, slot, verdict)) return fill_with_nan(args);
-  buffer.acquire();
+  const RowSummer<T> summer(buffer, args.rows, args.weights, slot.on(op.channel.rank), row_bytes);
+  if (has_plain_shape(op)) {
+    const HomeParts parts(op);
+#pragma unroll 1
+    for (int item = first_item(blockIdx.x); item < parts.count(); item += num_warps()) {
+      const int term = next_term, token = item / parts.per_row;
+      const int begin = (item - token * parts.per_row) * kShortPart;
+      next_term = parts.term(item + num_warps());
+      sum_short_part<T>(
+          args.y + int64_t{token} * row_bytes,
+          {summer.counts(term) ? summer.row_of(term) : nullptr, summer.weight_of(term)}, begin,
+          min(begin + kShortPart, row_bytes));
+    }
+  } else {
+    for (int64_t token = first_item(blockIdx.x); token < plan.num_tokens; token += num_warps()) {
+      summer.sum_by_vectors(
+          {args.y + token * row_bytes, plan.terms + token * plan.top_k, plan.top_k});
+    }
+  }
   if (args.has_values) collect_values(args, values_on(op, slot, op.channel.rank));
-  RowSummer<T> summer(buffer, args.rows, args.weights, slot.on(op.channel.rank), row_bytes);
-  sum_share(summer, row_bytes, plan.num_tokens, blockIdx.x, [&](int token) {
-    return Sum{args.y + token * row_bytes, plan.terms + token * plan.top_k, plan.top_k};
-  });
-  buffer.finish();
 }
 
 template <typename T>
@@ -101,10 +168,18 @@ __global__ __launch_bounds__(kNumThreads,
                              1) void push_combine(const __grid_constant__ CombineArgs args) {
   const Operation& op = args.op;
   Buffer buffer(op.channel.buffer_bytes);
-  const int num_visits = op.plan.state ? op.plan.state->num_visits : 0;  // 0 too if the plan failed
+  follow_previous_kernel();
+  // Both are loaded now, ahead of the waits. A plan that failed has no visits.
+  const int num_visits = op.plan.state ? op.plan.state->num_visits : 0;
+  const int first_term = HomeParts(op).term(first_item(blockIdx.x));
   exchange(
-      op, [&](const Slot& slot, int share) { send<T>(args, slot, share, num_visits, buffer); },
-      [&](const Slot& slot, Verdict verdict) { receive<T>(args, slot, verdict, buffer); });
+      op,
+      [&](const Slot& slot, int share) {
+        send<T>(args, slot, share, num_visits / op.channel.num_ranks, buffer);
+      },
+      [&](const Slot& slot, Verdict verdict) {
+        receive<T>(args, slot, verdict, first_term, buffer);
+      });
 }
 
 }  // namespace

@@ -16,29 +16,28 @@
 namespace ep {
 namespace {
 
-// For one warp: the ranks that a token goes to.
-__device__ RankSet find_targets(const DispatchArgs& args, int token) {
+// A lane's route k of a token, as loaded: an expert id for a new plan, and otherwise a term.
+__device__ int64_t load_route(const DispatchArgs& args, int token, int k) {
+  const Plan& plan = args.op.plan;
+  if (k >= plan.top_k || token >= plan.num_tokens) return kNoRoute;
+  return args.makes_plan ? args.routing.id(token * plan.top_k + k)
+                         : plan.terms[token * plan.top_k + k];
+}
+
+// The rank that it goes to, or -1.
+__device__ int target_of(const DispatchArgs& args, int64_t route) {
   const Operation& op = args.op;
-  RankSet targets = {};
-  for (int first = 0; first < op.plan.top_k; first += 32) {
-    const int k = first + lane_idx(), route = token * op.plan.top_k + k;
-    int target = -1;
-    if (k < op.plan.top_k && args.makes_plan) {
-      const int64_t id = args.routing.id(route);
-      if (id >= 0 && id < op.header.num_experts) target = int(id) / op.plan.num_local_experts;
-    } else if (k < op.plan.top_k) {
-      const int term = op.plan.terms[route];
-      if (term >= 0) target = op.channel.rank;
-      if (term <= kFirstSlot) target = (kFirstSlot - term) / int(op.header.slot_tokens);
-    }
-    add_from_lanes(targets, target, op.channel.num_ranks);
-  }
-  return targets;
+  if (!args.makes_plan && route >= 0) return op.channel.rank;
+  const uint32_t index = args.makes_plan ? route : kFirstSlot - route;
+  const uint32_t per_rank = args.makes_plan ? op.plan.num_local_experts : op.header.slot_tokens;
+  const bool valid =
+      args.makes_plan ? route >= 0 && route < op.header.num_experts : route <= kFirstSlot;
+  return valid ? index / per_rank : -1;
 }
 
 template <typename T>
 __device__ void send(const DispatchArgs& args, const Slot& slot, int share, int* shared) {
-  constexpr int kRowWarps = kNumWarps - 1;
+  constexpr int kRowWarps = kNumWarps - 1, kPieceBytes = 1024;
   const Operation& op = args.op;
   const Channel& channel = op.channel;
   if (warp_idx() == kRowWarps) {
@@ -49,23 +48,31 @@ __device__ void send(const DispatchArgs& args, const Slot& slot, int share, int*
     return;
   }
   if (!slot.is_usable(op.header) || (!args.makes_plan && op.plan.state->failed)) return;
-  const int64_t row_bytes = op.header.row_bytes(), wire_bytes = op.header.wire_bytes();
-  with_piece<T, 64, true>(op.header, [&](auto piece) {
-    const int per_row = piece.pieces_per_row();
-    for (int item = share + gridDim.x * warp_idx(); item < op.plan.num_tokens * per_row;
-         item += gridDim.x * kRowWarps) {
-      const int token = item / per_row;
-      if (args.makes_plan && op.plan.top_k > 0) {
-        const int id_bytes = args.routing.ids_are_int64 ? 8 : 4;
-        prefetch(static_cast<const char*>(args.routing.ids) + token * op.plan.top_k * id_bytes);
-      }
-      piece.load_input(args.x + token * row_bytes, item % per_row);
-      const RankSet targets = find_targets(args, token);
-      const int64_t offset = (channel.rank * op.header.slot_tokens + token) * wire_bytes;
+  const int row_bytes = op.header.row_bytes(), wire_bytes = op.header.wire_bytes();
+  const int first_slot = channel.rank * op.header.slot_tokens, stride = gridDim.x * kRowWarps;
+  with_piece<T, kPieceBytes / 32, true>(op.header, [&](auto piece) {
+    const int per_row = piece.pieces_per_row(), num_items = op.plan.num_tokens * per_row;
 #pragma unroll 1
-      for (int turn = 0, rank = channel.rank; turn < channel.num_ranks; ++turn) {
-        if (++rank == channel.num_ranks) rank = 0;
-        if (contains(targets, rank)) piece.store_wire(slot.on(rank) + offset);
+    for (int item = share + gridDim.x * warp_idx(); item < num_items; item += stride) {
+      const int token = item / per_row;
+      int64_t route = load_route(args, token, lane_idx());
+      if (item + stride < num_items) {  // about where the next piece lies
+        prefetch(args.x + min((item + stride) * int64_t{kPieceBytes} + 32 * lane_idx(),
+                              op.plan.num_tokens * int64_t{row_bytes} - 1));
+      }
+      piece.load_input(args.x + int64_t{token} * row_bytes, item - token * per_row);
+      RankSet seen = {};
+#pragma unroll 1
+      for (int next = 32;; next += 32) {
+        const int target = target_of(args, route);
+        const bool is_first = is_first_to(target, seen, op.plan.top_k > 32, channel.num_ranks);
+        char* place = slot.on(target) + int64_t{first_slot + token} * wire_bytes;
+#pragma unroll 1
+        for (uint32_t lanes = __ballot_sync(kAllLanes, is_first); lanes; lanes &= lanes - 1) {
+          piece.store_wire(broadcast(place, __ffs(lanes) - 1));
+        }
+        if (next >= op.plan.top_k) break;
+        route = load_route(args, token, next + lane_idx());
       }
     }
   });
@@ -80,6 +87,7 @@ __device__ void place_rows(const DispatchArgs& args, const Slot& slot, int num_v
   with_piece<T, 112, false>(op.header, [&](auto piece) {
     const int per_row = piece.pieces_per_row(), num_items = num_visits * per_row;
     const int stride = gridDim.x * kNumWarps;
+#pragma unroll 1
     for (int item = blockIdx.x + gridDim.x * warp_idx(); item < num_items; item += stride) {
       const int index = item / per_row;
       const VisitIndex visit(op.channel, index);
@@ -89,11 +97,14 @@ __device__ void place_rows(const DispatchArgs& args, const Slot& slot, int num_v
       bool loaded = num_items <= stride;
       if (loaded) piece.load_wire(wire, item % per_row);
       RankSet seen = {};
+#pragma unroll 1
       for (int first = 0; first < op.plan.top_k; first += 32) {
         const int row = find_row(index, first + lane_idx(), item % per_row == 0, seen);
-        for (uint32_t lanes = __ballot_sync(kAllLanes, row >= 0); lanes; lanes &= lanes - 1) {
-          if (!loaded) piece.load_wire(wire, item % per_row);
-          loaded = true;
+        uint32_t lanes = __ballot_sync(kAllLanes, row >= 0);
+        if (lanes && !loaded) piece.load_wire(wire, item % per_row);
+        loaded |= lanes != 0;
+#pragma unroll 1
+        for (; lanes; lanes &= lanes - 1) {
           piece.store_output(args.output, __shfl_sync(kAllLanes, row, __ffs(lanes) - 1));
         }
       }
@@ -130,6 +141,7 @@ template <typename T>
 __global__ __launch_bounds__(kNumThreads,
                              1) void push_dispatch(const __grid_constant__ DispatchArgs args) {
   __shared__ int shared[RowLayout::kSharedWords];
+  follow_previous_kernel();
   exchange(
       args.op, [&](const Slot& slot, int share) { send<T>(args, slot, share, shared); },
       [&](const Slot& slot, Verdict verdict) { receive<T>(args, slot, verdict, shared); });

@@ -92,7 +92,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def redispatch(
-        self, options: Options, header: Header, plan: Any, x: torch.Tensor
+        self, options: Options, header: Header, plan: Any, x: torch.Tensor, blocking: bool = False
     ) -> Callable[[], torch.Tensor]:
         """Send x [T, H] along a saved plan, giving [N, H] with all padding zero."""
 

@@ -219,7 +219,12 @@ class CollectiveTransport(Transport):
         return counts[rank].clone(), offsets[rank], visit_counts, failed
 
     def redispatch(
-        self, options: Options, header: Header, plan: CollectivePlan, x: torch.Tensor
+        self,
+        options: Options,
+        header: Header,
+        plan: CollectivePlan,
+        x: torch.Tensor,
+        blocking: bool = False,
     ) -> Callable[[], torch.Tensor]:
         def begin() -> Callable[[], torch.Tensor]:
             tables = self._open(options, header, plan)

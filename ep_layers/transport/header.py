@@ -5,6 +5,7 @@ csrc/common/layout.cuh has the same fields in the same order.
 """
 
 import enum
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ NONE = -1
 MAX_ROWS = 2**31 - 2**16  # rows and routes are numbered in int32
 
 _LAYOUT = struct.Struct("<20q352s")
-HEADER_BYTES = _LAYOUT.size
 
 
 class Operation(enum.IntEnum):
@@ -70,7 +70,10 @@ class Header:
         self.message = str(error).encode()
 
     def pack(self) -> bytes:
-        return _LAYOUT.pack(*[getattr(self, name) for name in self.__slots__])
+        return _LAYOUT.pack(*_FIELDS(self))
+
+
+_FIELDS = operator.attrgetter(*Header.__slots__)
 
 
 def unpack_headers(data: bytes) -> list[Header]:

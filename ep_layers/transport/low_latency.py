@@ -17,7 +17,7 @@ from ep_layers.transport.group import Meeting
 from ep_layers.transport.header import Header
 from ep_layers.transport.mapped import Extent, Kernel, MappedTransport
 from ep_layers.transport.topology import Gpu
-from ep_layers.transport.transfer import Transfer
+from ep_layers.transport.transfer import Transfer, current_stream
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class _Receive:
     def run(self) -> None:
         launch, self._launch = self._launch, None
         if launch is not None:
-            self.stream = torch.cuda.current_stream(self.stream.device)
+            self.stream = current_stream(self.stream.device)
             launch(self.stream)
             self._transfer.release(self.stream)
 
@@ -65,8 +65,8 @@ class _Hook(Generic[T]):
     def __call__(self) -> T:
         receive = self._receive
         receive.run()
-        stream = torch.cuda.current_stream(receive.stream.device)
-        if stream != receive.stream:  # a later start has run it, on another stream
+        stream = current_stream(receive.stream.device)
+        if stream is not receive.stream:  # a later start has run it, on another stream
             stream.wait_stream(receive.stream)
             for tensor in self._tensors:
                 tensor.record_stream(stream)

@@ -17,7 +17,7 @@ from ep_layers.transport.group import Meeting
 from ep_layers.transport.header import DTYPES, FP8, STAYS_FP8, Header
 from ep_layers.transport.quantization import FP8_DTYPE, num_scales
 from ep_layers.transport.topology import Gpu
-from ep_layers.transport.transfer import Transfer, address, packed
+from ep_layers.transport.transfer import Transfer, address, current_stream, packed
 
 T = TypeVar("T")
 # Launches a kernel, given the launcher's settings, the caller's stream and an Operation.
@@ -108,13 +108,18 @@ class MappedTransport(Transport):
         """Start an operation whose result is already allocated, and return its hook."""
 
     def redispatch(
-        self, options: Options, header: Header, plan: PeerPlan, x: torch.Tensor
+        self,
+        options: Options,
+        header: Header,
+        plan: PeerPlan,
+        x: torch.Tensor,
+        blocking: bool = False,
     ) -> Callable[[], torch.Tensor]:
         transfer = self._transfer_on(plan, header)
         rows, scales = self._new_rows(transfer, header, plan.num_rows)
         output = self._native.Output(rows.data_ptr(), 0, address(scales), True)
         kernel = self._dispatch_kernel(None, transfer.hold(x), output)
-        return self._run(options, header, plan._view, kernel, transfer, rows, False)
+        return self._run(options, header, plan._view, kernel, transfer, rows, blocking)
 
     def combine(
         self,
@@ -145,7 +150,7 @@ class MappedTransport(Transport):
         rows, weights = None if rows is None else packed(rows.detach()), packed(weights.detach())
         dots = None if rows is None else torch.empty_like(weights)
         self._channel.launcher.weigh(
-            torch.cuda.current_stream(self.device).cuda_stream,
+            current_stream(self.device).cuda_stream,
             plan._view,
             DTYPES.index(grad.dtype),
             grad.shape[1] * grad.element_size(),
@@ -155,7 +160,7 @@ class MappedTransport(Transport):
 
     def check(self, options: Options) -> None:
         if self._channel.captured:  # a graph replays our kernels on the caller's stream
-            self._channel.stream.wait_stream(torch.cuda.current_stream(self.device))
+            self._channel.stream.wait_stream(current_stream(self.device))
         self._channel.wait_until_idle(math.inf)  # each kernel has its deadline
         self._channel.raise_if_missing(options.timeout)
         self._channel.raise_fault()
@@ -269,8 +274,8 @@ class MappedTransport(Transport):
     def _transfer_on(self, plan: PeerPlan, header: Header) -> Transfer:
         self._size_window(header, plan._extent)
         transfer = self._transfer()
-        for tensor in (plan._home, plan._lists):
-            transfer.hold(tensor)
-            if transfer.origin != plan._stream:
-                tensor.record_stream(transfer.origin)
+        transfer.keep(plan._home, plan._lists)
+        if transfer.origin is not plan._stream:
+            plan._home.record_stream(transfer.origin)
+            plan._lists.record_stream(transfer.origin)
         return transfer

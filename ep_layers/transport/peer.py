@@ -9,7 +9,7 @@ from ep_layers.plan import Dispatched
 from ep_layers.transport.base import Options
 from ep_layers.transport.header import Header
 from ep_layers.transport.mapped import Extent, Kernel, MappedTransport
-from ep_layers.transport.transfer import Transfer
+from ep_layers.transport.transfer import Transfer, current_stream
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class PeerTransport(MappedTransport):
         sizes = report.num_visits, report.num_routes, report.num_rows
         got, kernel = self._end_plan(options, header, transfer, new, extent, sizes, counts_cpu)
         self._launch(options, header, new.view, kernel)(transfer.origin, native.RECEIVE)
-        return self._hook(transfer, got)
+        return self._hook(transfer, got, blocking)
 
     def _size_window(self, header: Header, extent: Extent) -> None:
         header.lists_offset = self._rows_bytes(header, extent.tokens, extent.slots)
@@ -82,13 +82,17 @@ class PeerTransport(MappedTransport):
             options.timeout,
             wait=False,
         )
-        return self._hook(transfer, result)
+        return self._hook(transfer, result, blocking)
 
-    def _hook(self, transfer: Transfer, result: T) -> Callable[[], T]:
+    def _hook(self, transfer: Transfer, result: T, blocking: bool) -> Callable[[], T]:
+        if blocking:
+            self._channel.launcher.hold_up(transfer.origin.cuda_stream)
+            transfer.release(transfer.origin)
+            return lambda: result
         done = self._channel.stream.record_event()
 
         def wait() -> T:
-            stream = torch.cuda.current_stream(self.device)
+            stream = current_stream(self.device)
             stream.wait_event(done)
             transfer.release(stream)
             return result

@@ -2,6 +2,16 @@
 
 import torch
 
+_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream:
+    """As torch.cuda.current_stream, at a tenth of its cost, and always the same object."""
+    key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
+    if key not in _streams:
+        _streams[key] = torch.cuda.current_stream(device)
+    return _streams[key]
+
 
 class Transfer:
     """Keeps a transfer's tensors from the allocator until the caller's stream has waited for it.
@@ -14,7 +24,10 @@ class Transfer:
         self._tensors: list[torch.Tensor] = []
         self._results: list[torch.Tensor] = []
         self._device, self._kernel_stream = device, kernel_stream
-        self.origin = torch.cuda.current_stream(device)
+        self.origin = current_stream(device)
+
+    def keep(self, *tensors: torch.Tensor) -> None:
+        self._tensors += tensors
 
     def hold(self, tensor: torch.Tensor | None) -> int:
         """The tensor's address. It is copied first unless it is contiguous and 16-byte aligned."""
@@ -37,7 +50,7 @@ class Transfer:
 
     def release(self, stream: torch.cuda.Stream) -> None:
         """`stream` is now behind the transfer's last kernel."""
-        if stream != self.origin:
+        if stream is not self.origin:
             for tensor in self._tensors:
                 tensor.record_stream(stream)
         self._tensors, self._results = [], []
@@ -52,9 +65,10 @@ def address(tensor: torch.Tensor | None) -> int:
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) is not torch.Tensor or tensor.is_neg() or tensor.data_ptr() == 0:
+    address = tensor.data_ptr() if type(tensor) is torch.Tensor and not tensor.is_neg() else 0
+    if address == 0:
         # Its memory may not hold its values: a functional collective's result, or a zero gradient.
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+    if address % 16 == 0 and tensor.is_contiguous():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -15,8 +15,7 @@ namespace ep {
 template <typename Vector, int kUnroll>
 class PlainPiece {
  public:
-  __device__ explicit PlainPiece(const Header& header)
-      : num_vectors_(header.row_bytes() / sizeof(Vector)) {}
+  __device__ explicit PlainPiece(int num_vectors) : num_vectors_(num_vectors) {}
 
   __device__ int pieces_per_row() const { return ceil_div(num_vectors_, 32 * kUnroll); }
 
@@ -206,17 +205,54 @@ class Fp8Piece {
   float scales_[kUnroll];
 };
 
+// FP8 rows that stay so, where H is a multiple of 16: a plain copy, with one scale to a lane.
+template <int kUnroll>
+class StaysFp8Piece {
+ public:
+  __device__ explicit StaysFp8Piece(const Header& header)
+      : values_(header.hidden / 16), hidden_(header.hidden), num_scales_(ceil_div(hidden_, 128)) {}
+
+  __device__ int pieces_per_row() const { return values_.pieces_per_row(); }
+
+  __device__ void load_wire(const char* row, int piece) {
+    values_.load_wire(row, piece);
+    index_ = lane_idx() < kNumScales ? piece * kNumScales + lane_idx() : num_scales_;
+    if (index_ < num_scales_)
+      scale_ = __ldcg(reinterpret_cast<const float*>(row + hidden_) + index_);
+  }
+
+  __device__ void store_output(const Output& output, int64_t row) const {
+    values_.store_output(output, row);
+    if (index_ < num_scales_) output.scales[row * num_scales_ + index_] = scale_;
+  }
+
+ private:
+  static constexpr int kNumScales = 32 * 16 * kUnroll / 128;
+  static_assert(kNumScales <= 32);
+
+  PlainPiece<uint4, kUnroll> values_;
+  int hidden_, num_scales_, index_;
+  float scale_;
+};
+
 // Calls `body` with an empty piece for the header's rows. A lane's part of a piece is about
 // kLaneBytes of what it loads. T is the rows' type if they are cast, and void if they are not.
 template <typename T, int kLaneBytes, bool kFromInput, typename Body>
 __device__ void with_piece(const Header& header, Body body) {
   if constexpr (std::is_void_v<T>) {
     with_vector(header.row_bytes(), [&](auto vector) {
-      body(PlainPiece<decltype(vector), sizeof(vector) == 16 ? kLaneBytes / 16 : 4>(header));
+      constexpr int kUnroll = sizeof(vector) == 16 ? kLaneBytes / 16 : 4;
+      body(PlainPiece<decltype(vector), kUnroll>(header.row_bytes() / sizeof(vector)));
     });
-  } else if (header.hidden % 8 == 0) {
-    body(Fp8Piece<T, kLaneBytes / (kFromInput ? 8 * sizeof(T) : 8), true>(header));
   } else {
+    if constexpr (!kFromInput) {
+      if ((header.encoding & kStaysFp8) && header.hidden % 16 == 0) {
+        return body(StaysFp8Piece<kLaneBytes / 16>(header));
+      }
+    }
+    // Expanding takes many registers, so its pieces are half the size.
+    constexpr int kUnroll = kLaneBytes / (kFromInput ? 8 * sizeof(T) : 16);
+    if (header.hidden % 8 == 0) return body(Fp8Piece<T, kUnroll, true>(header));
     body(Fp8Piece<T, 1, false>(header));
   }
 }

@@ -84,6 +84,21 @@ __device__ inline void store_release_system(uint64_t* address, uint64_t value) {
   asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+// For a kernel that may be launched before its predecessor on the stream has ended: waits for that,
+// which makes its writes visible.
+__device__ inline void follow_previous_kernel() {
+#if EP_HAS_TMA
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets such a kernel be launched, once every block of this one has called this or ended.
+__device__ inline void allow_next_kernel() {
+#if EP_HAS_TMA
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #if EP_HAS_TMA
 
 __device__ inline uint32_t shared_address(const void* pointer) {

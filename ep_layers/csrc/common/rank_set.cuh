@@ -29,4 +29,15 @@ __device__ inline void add_from_lanes(RankSet& set, int rank, int num_ranks) {
   }
 }
 
+// For one warp: whether a lane's rank is one, is not that of an earlier lane, and is not in `seen`.
+// `seen` carries the ranks from one call to the next, where there are `several`.
+__device__ inline bool is_first_to(int rank, RankSet& seen, bool several, int num_ranks) {
+  bool is_first = __ffs(__match_any_sync(kAllLanes, rank)) - 1 == lane_idx() && rank >= 0;
+  if (several) {
+    is_first = is_first && !contains(seen, rank);
+    add_from_lanes(seen, rank, num_ranks);
+  }
+  return is_first;
+}
+
 }  // namespace ep

@@ -29,9 +29,13 @@ __device__ void zero_padding(const Operation& op, Output output, SegmentOf segme
       fill_rows(op.header, output, segment.end, segment.padded_end, 0, threadIdx.x, kNumThreads);
     }
   }
-  if (!output.zeroes_tail) output.rows = nullptr, output.scales = nullptr;
-  fill_rows(op.header, output, segment_of(plan.num_local_experts - 1).padded_end, plan.num_rows, 0,
-            grid_thread(), grid_threads());
+  const int end = segment_of(plan.num_local_experts - 1).padded_end;
+  if (output.zeroes_tail) {
+    fill_rows(op.header, output, end, plan.num_rows, 0, grid_thread(), grid_threads());
+  } else if (output.weights && warp_idx() == kNumWarps - 2) {  // a warp that often has no rows
+    fill(output.weights + end, sizeof(float) * (plan.num_rows - end), 0,
+         32 * blockIdx.x + lane_idx(), 32 * gridDim.x);
+  }
 }
 
 // For the whole grid. A failed plan has only padding, which is zero. Rows that should have come

@@ -10,14 +10,9 @@ struct Sum {
   char* target;  // null: nothing to do
   const int* terms;
   int num_terms;
-  int begin, end;  // the bytes of the row to sum; `begin` is a multiple of 16
 };
 
-// A summer that pushes by TMA sums in place in shared memory, and skips a sum of no rows. The other
-// kind stores from registers, which frees its buffer sooner.
-constexpr bool kPushesByTma = true;
-
-template <typename T, bool kPushes = false>
+template <typename T>
 class RowSummer {
  public:
   // `weights` goes with `rows` and may be null. `slots` is this rank's window.
@@ -31,45 +26,52 @@ class RowSummer {
     int next_term;
     const auto fetch = [&](int i) {
       next = {broadcast(mine.target, i), broadcast(mine.terms, i),
-              __shfl_sync(kAllLanes, mine.num_terms, i), __shfl_sync(kAllLanes, mine.begin, i),
-              __shfl_sync(kAllLanes, mine.end, i)};
+              __shfl_sync(kAllLanes, mine.num_terms, i)};
       next_term = lane_idx() < next.num_terms ? next.terms[lane_idx()] : kNoRoute;
     };
     fetch(0);
     for (int i = 0; i < count; ++i) {
       const Sum sum = next;
-      const int term = next_term;
+      [[maybe_unused]] const int term = next_term;
       if (i + 1 < count) fetch(i + 1);
-      if (sum.target == nullptr || (kPushes && is_empty(sum, term))) continue;
+      if (sum.target == nullptr) continue;
 #if EP_HAS_TMA
       if (buffer_.bytes() && sum.num_terms <= 32) {
-        sum_in_buffer(sum, term);
+        sum_in_buffer(sum.target, term);
         continue;
       }
 #endif
-      with_vector(row_bytes_, [&](auto vector) {
-        if constexpr (sizeof(vector) >= sizeof(T)) sum_by_vectors<decltype(vector)>(sum);
-      });
+      sum_by_vectors(sum);
     }
   }
 
- private:
-  __device__ static bool counts(int term) { return term >= 0 || term <= kFirstSlot; }
-  __device__ static bool is_empty(const Sum& sum, int first_term) {
-    bool any = counts(first_term);
-    for (int j = 32 + lane_idx(); j < sum.num_terms; j += 32) any |= counts(sum.terms[j]);
+  // For one warp.
+  __device__ void sum_by_vectors(const Sum& sum) const {
+    with_vector(row_bytes_, [&](auto vector) {
+      if constexpr (sizeof(vector) >= sizeof(T)) sum_vectors<decltype(vector)>(sum);
+    });
+  }
+
+  // For one warp.
+  __device__ static bool is_empty(const Sum& sum) {
+    bool any = false;
+    for (int j = lane_idx(); j < sum.num_terms; j += 32) any |= counts(sum.terms[j]);
     return !__any_sync(kAllLanes, any);
   }
-  __device__ bool is_weighted(int term) const { return weights_ && term >= 0; }
+
+  __device__ static bool counts(int term) { return term >= 0 || term <= kFirstSlot; }
   __device__ float weight_of(int term) const { return is_weighted(term) ? weights_[term] : 1.f; }
   __device__ const char* row_of(int term) const {
     return term >= 0 ? rows_ + int64_t{term} * row_bytes_
                      : slots_ + int64_t{kFirstSlot - term} * row_bytes_;
   }
 
+ private:
+  __device__ bool is_weighted(int term) const { return weights_ && term >= 0; }
+
 #if EP_HAS_TMA
   // Each lane brings one term. The buffer takes the same piece of every term's row at once.
-  __device__ void sum_in_buffer(const Sum& sum, int term) {
+  __device__ void sum_in_buffer(char* target, int term) {
     const int lane = lane_idx();
     const uint32_t present = __ballot_sync(kAllLanes, counts(term));
     const int n = __popc(present);
@@ -80,50 +82,42 @@ class RowSummer {
     const bool plain_copy = n == 1 && !__any_sync(kAllLanes, is_weighted(term));
     const char* source = row_of(term);
     const float weight = weight_of(term);
-    const int piece = piece_bytes(sum.end - sum.begin, buffer_.bytes() / max(n, 1) / 16 * 16);
+    const int piece = piece_bytes(row_bytes_, buffer_.bytes() / max(n, 1) / 16 * 16);
 
-    for (int offset = sum.begin; offset < sum.end; offset += piece) {
-      const int bytes = min(piece, sum.end - offset);
+    for (int offset = 0; offset < row_bytes_; offset += piece) {
+      const int bytes = min(piece, row_bytes_ - offset);
       buffer_.start_load(lane * piece, source + offset, lane < n ? bytes : 0);
       buffer_.wait();
-      if (!plain_copy) {
-        add_pieces(kPushes ? buffer_.data() : sum.target + offset, n, weight, piece, bytes);
-        if (!kPushes) continue;
-        fence_proxy_shared();
-        __syncwarp();
+      if (plain_copy) {
+        if (lane == 0) bulk_store(target + offset, buffer_.data(), bytes);
+        bulk_commit();
+        continue;
       }
-      if (lane == 0) bulk_store(sum.target + offset, buffer_.data(), bytes);
-      bulk_commit();
-    }
-  }
-
-  // Lane j has the weight of the buffer's piece j. `target` may be the first piece.
-  __device__ void add_pieces(char* target, int n, float weight, int piece, int bytes) const {
-    const uint4* in = reinterpret_cast<const uint4*>(buffer_.data());
-    uint4* out = reinterpret_cast<uint4*>(target);
-    const int num_vectors = bytes / 16, stride = piece / 16, lane = lane_idx();
-    for (int first = 0; first < num_vectors; first += 64) {
-      // Lanes past the end repeat the last vector, and do not store it.
-      const int a = min(first + lane, num_vectors - 1), b = min(a + 32, num_vectors - 1);
-      Floats<T, uint4> sum_a, sum_b;
+      const uint4* in = reinterpret_cast<const uint4*>(buffer_.data());
+      uint4* out = reinterpret_cast<uint4*>(target + offset);
+      const int num_vectors = bytes / 16, stride = piece / 16;
+      for (int first = 0; first < num_vectors; first += 64) {
+        // Lanes past the end repeat the last vector, and do not store it.
+        const int a = min(first + lane, num_vectors - 1), b = min(a + 32, num_vectors - 1);
+        Floats<T, uint4> sum_a, sum_b;
 #pragma unroll 2
-      for (int j = 0; j < n; ++j) {
-        const float w = __shfl_sync(kAllLanes, weight, j);
-        sum_a.add(in[j * stride + a], w);
-        sum_b.add(in[j * stride + b], w);
+        for (int j = 0; j < n; ++j) {
+          const float w = __shfl_sync(kAllLanes, weight, j);
+          sum_a.add(in[j * stride + a], w);
+          sum_b.add(in[j * stride + b], w);
+        }
+        if (first + lane < num_vectors) out[a] = sum_a.round();
+        if (first + lane + 32 < num_vectors) out[b] = sum_b.round();
       }
-      if (first + lane < num_vectors) out[a] = sum_a.round();
-      if (first + lane + 32 < num_vectors) out[b] = sum_b.round();
     }
   }
 #endif
 
   template <typename Vector>
-  __device__ void sum_by_vectors(const Sum& sum) const {
+  __device__ void sum_vectors(const Sum& sum) const {
     constexpr int kUnroll = 7;
-    const int num_vectors = sum.end / sizeof(Vector);
-    for (int first = sum.begin / sizeof(Vector) + lane_idx(); first < num_vectors;
-         first += 32 * kUnroll) {
+    const int num_vectors = row_bytes_ / sizeof(Vector);
+    for (int first = lane_idx(); first < num_vectors; first += 32 * kUnroll) {
       Floats<T, Vector> totals[kUnroll];
       for (int j = 0; j < sum.num_terms; ++j) {
         const int term = sum.terms[j];

@@ -15,22 +15,34 @@ namespace ep {
 // per expert, int[R][kMaxPushedExperts]. Combine has float[slot_tokens · K], the routes' values.
 struct Slot {
   uint64_t sequence;
-  WindowTable window;
+  char* base;
+  int64_t window_bytes;
 
-  __device__ char* on(int rank) const {
-    return window.base + rank * window.bytes + sequence % kNumSlots * (window.bytes / kNumSlots);
-  }
+  Slot() = default;
+  __device__ Slot(uint64_t sequence, WindowTable window)
+      : sequence(sequence),
+        base(window.base +
+             sequence % kNumSlots * (static_cast<uint64_t>(window.bytes) / kNumSlots)),
+        window_bytes(window.bytes) {}
+
+  __device__ char* on(int rank) const { return base + rank * window_bytes; }
   // Whether this rank may use it: its call is well-formed, and the window is large enough.
   __device__ bool is_usable(const Header& header) const {
-    return !header.refusal && header.window_bytes <= window.bytes;
+    return !header.refusal && header.window_bytes <= window_bytes;
   }
 };
+
+__device__ inline int rank_of_turn(const Channel& channel, int turn) {
+  const int rank = channel.rank + 1 + turn;
+  return rank < channel.num_ranks ? rank : rank - channel.num_ranks;
+}
 
 // For one warp: calls send_to(rank) for the ranks that this share writes headers to.
 template <typename SendTo>
 __device__ void for_ranks_of_share(const Channel& channel, int share, SendTo send_to) {
+#pragma unroll 1
   for (int turn = gridDim.x - 1 - share; turn < channel.num_ranks; turn += gridDim.x) {
-    send_to((channel.rank + 1 + turn) % channel.num_ranks);
+    send_to(rank_of_turn(channel, turn));
   }
 }
 
@@ -96,6 +108,7 @@ __device__ void exchange(const Operation& op, Send send, Receive receive) {
                          wait_for_all(channel, &Control::data_flags, slot.sequence))) {
     verdict = kPeerMissing;
   }
+  allow_next_kernel();  // not earlier: its blocks could take the SMs that a peer needs to send
   receive(slot, verdict);
   if (op.steps & kSend) close_send(channel, slot.sequence);
 }
@@ -113,7 +126,7 @@ struct VisitIndex {
 
   __device__ VisitIndex(const Channel& channel, int visit)
       : token(visit / channel.num_ranks),
-        rank((channel.rank + 1 + visit % channel.num_ranks) % channel.num_ranks) {}
+        rank(rank_of_turn(channel, visit - token * channel.num_ranks)) {}
 };
 
 }  // namespace ep

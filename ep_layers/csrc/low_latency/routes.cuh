@@ -28,6 +28,7 @@ __device__ inline void push_routes(const DispatchArgs& args, const Slot& slot, i
   const bool usable = slot.is_usable(op.header);
   PushedRoute* routes = pushed_routes(op, slot.on(target), op.channel.rank);
   uint32_t first_bad = UINT32_MAX;
+#pragma unroll 1
   for (int expert = lane; expert < num_experts; expert += 32) counts[expert] = 0;
   __syncwarp();
   for (int first = 0; first < num_routes; first += 32 * kUnroll) {
@@ -56,6 +57,7 @@ __device__ inline void push_routes(const DispatchArgs& args, const Slot& slot, i
   }
   if (usable) {
     int* pushed = pushed_counts(op, slot.on(target), op.channel.rank);
+#pragma unroll 1
     for (int expert = lane; expert < num_experts; expert += 32) pushed[expert] = counts[expert];
   }
   first_bad = __reduce_min_sync(kAllLanes, first_bad);
@@ -91,6 +93,7 @@ class RowLayout {
       tokens_[sender] = channel.headers(slot_.sequence)[sender].num_tokens;
     }
     if (!slot_.is_usable(op_.header)) return;
+#pragma unroll 1
     for (int i = threadIdx.x; i < op_.header.num_experts; i += kNumThreads) {
       starts_[i] = count(i / num_local_, channel.rank * num_local_ + i % num_local_);
     }
@@ -186,14 +189,13 @@ class RowLayout {
     if (row >= 0) args_.output.weights[row] = route.weight;
     if (visit.rank != rank || !exists(visit)) return row;
 
-    const uint32_t same = __match_any_sync(kAllLanes, target);
+    const bool is_first = is_first_to(target, seen, plan.top_k > 32, op_.channel.num_ranks);
     int term = row;
     if (target >= 0 && target != rank) {
-      const bool is_first = __ffs(same) - 1 == lane_idx() && !contains(seen, target);
-      term =
-          is_first ? kFirstSlot - (target * op_.header.slot_tokens + visit.token) : kInEarlierSlot;
+      term = is_first
+                 ? kFirstSlot - (target * static_cast<int>(op_.header.slot_tokens) + visit.token)
+                 : kInEarlierSlot;
     }
-    add_from_lanes(seen, target, op_.channel.num_ranks);
     if (k < plan.top_k) plan.terms[id] = term;
     return row;
   }
