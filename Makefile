@@ -11,7 +11,7 @@ SET_UP = $(PYTHON) scripts/environment.py $(if $(NVCC),--build)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: train test lint memcheck _train _test _lint _memcheck _extension
+.PHONY: train test lint memcheck _train _test _lint _memcheck _extension _megatron
 
 train:
 	@$(SET_UP) $(MAKE) _train
@@ -30,9 +30,12 @@ memcheck:
 _train: $(if $(GPU),_extension)
 	"$(EP_PYTHON)" -m ep_layers.tools launch --ranks 2 examples/pretrain.py $(ARGS)
 
-# Further suites, such as test-megatron, join the prerequisites: pytest's summary stays last.
-_test: _lint _extension
+# With ARGS, only the main suite runs. Its summary stays last.
+_test: _lint _extension $(if $(ARGS),,_megatron)
 	"$(EP_PYTHON)" -m pytest -q $(ARGS)
+
+_megatron:
+	scripts/test-megatron
 
 _lint:
 ifdef EP_LINT_MISSING

@@ -142,7 +142,10 @@ class MappedTransport(Transport):
 
     def refuse(self, options: Options, header: Header) -> None:
         kernel = self._combine_kernel(0, 0, 0, False, 0, 0)
-        self._run(options, header, self._native.Plan(), kernel, self._transfer(), None, True)
+        # Nobody calls the hook, so low-latency mode must run both halves now.
+        self._run(
+            options, header, self._native.Plan(), kernel, self._transfer(), None, self.low_latency
+        )
 
     def weigh_gradient(
         self, plan: PeerPlan, grad: torch.Tensor, rows: torch.Tensor | None, weights: torch.Tensor
