@@ -1,4 +1,5 @@
 import json
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -71,6 +72,24 @@ def test_the_check_covers_the_output_and_every_gradient():
         for wrong in (result * 1.05, result * torch.nan, result[1:]):
             with pytest.raises(WrongResult):
                 check_close("layer", [*results[:number], wrong, *results[number + 1 :]], references)
+
+
+def test_a_micro_batch_in_flight_holds_what_was_saved_and_not_its_output():
+    model = Model(CASE, CPU_TEAM, "auto")
+    layer, outputs, saved = model.layer(), [], []
+    layer.register_forward_hook(lambda _, __, y: outputs.append(weakref.ref(y.untyped_storage())))
+
+    def pack(tensor):
+        saved.append(weakref.ref(copy := tensor.detach()))
+        return copy
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        held = model.training(layer).in_flight()
+    rows = (CASE.tokens * CASE.top_k, CASE.hidden)
+    assert rows in [ref().shape for ref in saved if ref() is not None]
+    assert outputs[0]() is None
+    del held
+    assert all(ref() is None for ref in saved)
 
 
 def test_contenders_take_turns_in_a_rotating_order():

@@ -38,13 +38,21 @@ class Training:
         y = self.forward(self.x)
         return y.detach(), *torch.autograd.grad(y, [self.x, *self.leaves], self.grad)
 
+    def in_flight(self) -> tuple[Tensor, Tensor]:
+        """A new x, and a scalar that keeps its graph alive without the output.
+
+        The output's grad_fn would not do: that of a Python function may not own its node.
+        """
+        x = self.x.clone()
+        return x, self.forward(x).sum()
+
     def kept_bytes(self) -> int | None:
         """What one more micro-batch in flight holds for backward, its x included."""
         if not self.x.is_cuda:
             return None
-        nodes, levels = [], []
+        held, levels = [], []
         for _ in range(2):
-            nodes.append(self.forward(self.x.clone()).grad_fn)
+            held.append(self.in_flight())
             torch.cuda.synchronize()
             levels.append(torch.cuda.memory_allocated())
         return levels[1] - levels[0]
