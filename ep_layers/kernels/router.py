@@ -9,26 +9,39 @@ itself for softmax. Normalising is a softmax over those logarithms, and cannot u
 
 # mypy: disable-error-code="no-untyped-def"
 
+import functools
+
 import triton
 import triton.language as tl
+
+from ep_layers.kernels import compiled
 
 _INF = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(3.4028234663852886e38)
 _TILE = 2048  # entries; more would take so many registers that an SM held one program
 
 
-def tile(num_experts: int, num_routes: int) -> dict[str, int]:
-    """The launch options of `choose` and `choose_backward`."""
+@functools.cache
+def tile(num_experts: int, num_routes: int) -> tuple[int, int, int]:
+    """BLOCK_T, BLOCK_E and BLOCK_K of `choose` and `choose_backward`."""
     block_e = max(1 << (num_experts - 1).bit_length(), 16)
     block_k = max(1 << (num_routes - 1).bit_length(), 4)
-    block_t = min(max(_TILE // max(block_e, block_k), 1), 32)
-    return {"BLOCK_T": block_t, "BLOCK_E": block_e, "BLOCK_K": block_k, "num_warps": 8}
+    return min(max(_TILE // max(block_e, block_k), 1), 32), block_e, block_k
 
 
-def loss_tile(num_experts: int) -> dict[str, int]:
-    """The launch options of `finish_losses`."""
+@functools.cache
+def loss_tile(num_experts: int) -> tuple[int, int]:
+    """BLOCK_S and BLOCK_E of `finish_losses`."""
     block_e = max(1 << (num_experts - 1).bit_length(), 16)
-    return {"BLOCK_S": min(max(_TILE // block_e, 1), 16), "BLOCK_E": block_e, "num_warps": 8}
+    return min(max(_TILE // block_e, 1), 16), block_e
+
+
+def launch(kernel, device, blocks, num_experts, tensors, numbers, constants) -> None:
+    """Each kernel takes tensors, numbers and then constants. Only E is specialized on."""
+    layouts = [None if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors]
+    # Only the first two numbers can be integers that need 64 bits.
+    key = num_experts, numbers[0] < 2**31, numbers[1] < 2**31, constants, *layouts
+    compiled.launch(kernel, device, key, blocks, (*tensors, *numbers, *constants), warps=8)
 
 
 @triton.jit

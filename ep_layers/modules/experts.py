@@ -92,7 +92,8 @@ class Experts(nn.Module):
                 The rows are then not kept: each backward calls it once, on every rank.
         """
         rows = got.tokens
-        matrices = Matrices(*(getattr(self, name).to(rows.dtype) for name in self._names))
+        dtype, own = rows.dtype, [getattr(self, name) for name in self._names]
+        matrices = Matrices(*[part if part.dtype == dtype else part.to(dtype) for part in own])
         if self.fused is not False:
             reason = obstacle(rows, matrices.down.shape[-1])
             if reason is not None and self.fused:

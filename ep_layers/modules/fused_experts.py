@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ep_layers.kernels.context import context_of
 from ep_layers.modules import grouped, product_choice
 from ep_layers.modules.grouped import ALIGNMENT, packed
+from ep_layers.modules.once import once_differentiable
 from ep_layers.modules.plain_experts import Matrices, Redispatch
 from ep_layers.plan import Dispatched
 
@@ -68,17 +68,13 @@ def fused_experts(
     # The GPU is idle after a dispatch that waited, so all that can comes after the launches.
     products = _Products(got, matrices, activation, num_sms)
     with context_of(got.tokens):
-        results = products.forward(tracked, *_packed(inputs))
+        results = products.forward(tracked, *inputs)
     return _Fused.apply(products, redispatch, results, *inputs) if tracked else results[0]
 
 
 @functools.cache
 def _segments() -> Any:
     return importlib.import_module("ep_layers.kernels.experts.launch").Segments
-
-
-def _packed(tensors: Any) -> list[Any]:
-    return [None if tensor is None else packed(tensor) for tensor in tensors]
 
 
 class _Products:
@@ -91,6 +87,7 @@ class _Products:
         num_rows = got.tokens.shape[0]
         self.activation, self.counts = activation, got.tokens_per_expert_cpu
         self.budgeted = num_sms is not None
+        self._known: list[int] | None = None
         self.segments = _segments()(got.offsets.contiguous(), num_rows, num_sms)
         if self.counts is None and got.plan.num_tokens:
             # N is then only a bound. A rank receives about as many rows as it sends.
@@ -110,10 +107,20 @@ class _Products:
         down_bias: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         """The weighted output rows, and the pre-activations."""
-        segments, choice = self.segments, self.choice
-        hidden, pre = segments.up(rows, up, up_bias, weights, self.activation, keep_pre, choice.up)
+        segments, choice, activation = self.segments, self.choice, self.activation
+        rows, weights, up = packed(rows), packed(weights), packed(up)
+        pre: Tensor | None
+        if up_bias is None and (library := self._looped("up")):
+            pre = library.rows(rows.detach(), up.detach().mT)
+            hidden = segments.activation(pre, weights, activation)
+        else:
+            bias = None if up_bias is None else packed(up_bias)
+            hidden, pre = segments.up(rows, up, bias, weights, activation, keep_pre, choice.up)
+        if down_bias is None and (library := self._looped("down")):
+            return library.rows(hidden, down.detach().mT), pre
+        bias = None if down_bias is None else packed(down_bias)
         out = segments.linear(
-            hidden, down, choice.down, transposed=True, bias=down_bias, weights=weights
+            hidden, packed(down), choice.down, transposed=True, bias=bias, weights=weights
         )
         return out, pre
 
@@ -122,43 +129,61 @@ class _Products:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of the pre-activations and of the route weights, and the hidden rows."""
         segments, activation, tiles = self.segments, self.activation, self.choice.down_backward
-        if not self.choice.library_backward or (library := self._library(grad, down)) is None:
+        library: grouped.Products | None = self._looped("down_backward")
+        if (
+            library is None
+            and "down_backward" in self.choice.library
+            and grouped.fits_grouped_kernel(grad, down.shape[2], segments.offsets)
+        ):
+            library = grouped.GroupedProducts(segments.offsets, self.counts)
+        if library is None:
             return segments.down_backward(grad, down, pre, weights, activation, tiles)
         return segments.activation_backward(library.rows(grad, down), pre, weights, activation)
 
-    def _library(self, grad: Tensor, down: Tensor) -> grouped.Products | None:
-        if (ends := grouped.known_ends(grad, self.counts)) is not None:
-            return grouped.LoopedProducts(ends)
-        if grouped.fits_grouped_kernel(grad, down.shape[2], self.segments.offsets):
-            return grouped.GroupedProducts(self.segments.offsets, self.counts)
-        return None
-
     def up_backward(self, grad_pre: Tensor, up: Tensor) -> Tensor:
-        return self.segments.linear(grad_pre, up, self.choice.up_backward, transposed=False)
+        if library := self._looped("up_backward"):
+            return library.rows(grad_pre, up)
+        return self.segments.linear(grad_pre, packed(up), self.choice.up_backward, transposed=False)
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
-        tiles = self.choice.outer
-        if self.budgeted or (ends := grouped.known_ends(left, self.counts)) is None:
-            return self.segments.outer(left, right, tiles)
+        if library := self._looped("outer"):
+            return library.outer(left, right)
+        segments, tiles = self.segments, self.choice.outer
+        if self.budgeted or not (lengths := self._lengths()):
+            return segments.outer(left, right, tiles)
         # One block sums a whole tile. A segment so long that one of its tiles outlasts a block's
         # even share of all the work goes to cuBLAS, which splits the sum.
         count = -(-left.shape[1] // tiles.rows) * -(-right.shape[1] // tiles.columns)
-        share = ends[-1] * count // (self.segments.num_sms * tiles.blocks_per_sm)
-        longest = min(max(share, _LONG_SEGMENT), ends[-1])
-        result = self.segments.outer(left, right, tiles, longest)
-        for expert, (start, end) in enumerate(itertools.pairwise([0, *ends])):
-            if end - start > longest:
-                torch.mm(left[start:end].mT, right[start:end], out=result[expert])
+        share = segments.num_rows * count // (segments.num_sms * tiles.blocks_per_sm)
+        longest = min(max(share, _LONG_SEGMENT), segments.num_rows)
+        result = segments.outer(left, right, tiles, longest)
+        if max(lengths) > longest:
+            ends = itertools.accumulate(lengths, initial=0)
+            for expert, (start, end) in enumerate(itertools.pairwise(ends)):
+                if end - start > longest:
+                    torch.mm(left[start:end].mT, right[start:end], out=result[expert])
         return result
+
+    def _looped(self, product: str) -> grouped.LoopedProducts | None:
+        if product in self.choice.library and (lengths := self._lengths()):
+            return grouped.LoopedProducts(list(itertools.accumulate(lengths)))
+        return None
+
+    def _lengths(self) -> list[int]:
+        """The segments' lengths, or none unless the host has counts and there is no padding."""
+        if self._known is None:
+            counts = [] if self.counts is None else self.counts.tolist()
+            self._known = counts if sum(counts) == self.segments.num_rows else []
+        return self._known
 
     def bias_gradient(self, grad: Tensor, scales: Tensor) -> Tensor:
         """Each segment's sum of grad * scales, [E/R, columns]."""
-        column = F.pad(scales.to(grad.dtype)[:, None], (0, ALIGNMENT - 1))
+        column = packed(F.pad(scales.to(grad.dtype)[:, None], (0, ALIGNMENT - 1)))
         return self.segments.outer(grad, column, product_choice.THIN)[..., 0].contiguous()
 
     def bias_dots(self, grad: Tensor, bias: Tensor) -> Tensor:
         """Each row's dot product with its expert's bias, [N]."""
-        columns = F.pad(bias[..., None], (0, ALIGNMENT - 1))
+        columns = packed(F.pad(bias[..., None], (0, ALIGNMENT - 1)))
         return self.segments.linear(grad, columns, product_choice.THIN, transposed=False)[:, 0]
 
 
@@ -185,13 +210,15 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def _gradients(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
-        rows, pre, weights, up, down, down_bias = _packed(ctx.saved_tensors)
+        rows, pre, weights, up, down, down_bias = ctx.saved_tensors
         hook = None if ctx.redispatch is None else ctx.redispatch()
         products, grad = ctx.products, packed(grad)
+        grad_pre, grad_weights, hidden = products.down_backward(
+            grad, packed(down), packed(pre), packed(weights)
+        )
+
         needs = dict(zip(_INPUTS, ctx.needs_input_grad[3:], strict=True))
         grads: dict[str, Tensor] = {}
-
-        grad_pre, grad_weights, hidden = products.down_backward(grad, down, pre, weights)
         if needs["down"]:
             grads["down"] = products.outer(grad, hidden)
         del hidden
@@ -206,9 +233,9 @@ class _Fused(torch.autograd.Function):
         if needs["rows"]:
             grads["rows"] = products.up_backward(grad_pre, up)
         if hook is not None:
-            rows = packed(hook())
+            rows = hook()
         if needs["up"]:
-            grads["up"] = products.outer(grad_pre, rows)
+            grads["up"] = products.outer(grad_pre, packed(rows))
 
         if torch.is_anomaly_enabled():
             for name in grads.keys() & {"rows", "weights"}:

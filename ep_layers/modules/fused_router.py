@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ep_layers.kernels.context import context_of
 from ep_layers.modules.balance import Batch
+from ep_layers.modules.once import once_differentiable
 from ep_layers.modules.rule import Rule
 
 MAX_EXPERTS = 4096
@@ -96,38 +96,32 @@ class _FusedRouter(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         x, weight, ids, chosen, logits, slopes, padding = ctx.saved_tensors
         rule, kernels = ctx.rule, _kernels()
-        num_tokens, num_routes = ids.shape
+        (num_tokens, num_routes), num_experts = ids.shape, rule.num_experts
         num_sequences = 1 if ctx.batch is None else ctx.batch.num_sequences
         loss_scale = 1.0 if slopes is None else ctx.batch.balance.scale
         if isinstance(loss_scale, Tensor):
             slopes, loss_scale = slopes * loss_scale, 1.0
-        dtype = x.dtype if x.dtype == weight.dtype else torch.float32
-        grad = x.new_empty((num_tokens, rule.num_experts), dtype=dtype)
-        length, tile = num_tokens // num_sequences, kernels.tile(rule.num_experts, num_routes)
+        if x.dtype != weight.dtype:
+            weight = weight.float()
+        grad = weight.new_empty(num_tokens, num_experts)
+        length, tile = num_tokens // num_sequences, kernels.tile(num_experts, num_routes)
+        by_weight = torch.zeros_like(chosen) if grad_weights is None else grad_weights.contiguous()
+        scales = rule.route_scale, float(loss_scale)
         with context_of(x):
-            kernels.choose_backward[(num_sequences * -(-length // tile["BLOCK_T"]),)](
-                logits,
-                padding,
-                ids,
-                chosen,
-                torch.zeros_like(chosen) if grad_weights is None else grad_weights.contiguous(),
-                slopes,
-                grad,
-                length,
-                num_sequences,
-                rule.num_experts,
-                num_routes,
-                rule.route_scale,
-                float(loss_scale),
-                rule.sigmoid,
-                rule.renormalize,
-                **tile,
+            kernels.launch(
+                kernels.choose_backward,
+                x.get_device(),
+                num_sequences * -(-length // tile[0]),
+                num_experts,
+                (logits, padding, ids, chosen, by_weight, slopes, grad),
+                (length, num_sequences, num_experts, num_routes, *scales),
+                (rule.sigmoid, rule.renormalize, *tile),
             )
         if grad_logits is not None:
             grad += grad_logits
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         # The engine rounds each to its input's dtype.
-        grad_x = torch.mm(grad, weight.to(dtype)) if needs_x else None
+        grad_x = torch.mm(grad, weight) if needs_x else None
         grad_weight = _float32_product(grad.t(), x) if needs_weight else None
         grad_bias = grad.sum(0, dtype=torch.float32) if needs_bias else None
         return grad_x, grad_weight, grad_bias, None, None, None, None
@@ -145,7 +139,7 @@ def _choose(
     num_tokens, num_experts = logits.shape
     shape = (num_tokens, rule.top_k if given is None else given.shape[1])
     ids = logits.new_empty(shape, dtype=torch.int64)
-    weights, chosen = logits.new_empty(shape), logits.new_empty(shape)
+    weights, chosen = logits.new_empty(*shape), logits.new_empty(*shape)
     padding = sums = None
     tallies, num_tallies, num_sequences = ids, 0, 1
     if batch is not None:
@@ -153,42 +147,31 @@ def _choose(
         tallies, num_tallies = totals.loads, batch.num_tallies
         padding, num_sequences = batch.padding, batch.num_sequences
     length, tile = num_tokens // num_sequences, kernels.tile(num_experts, shape[1])
-    tiles = -(-length // tile["BLOCK_T"])
+    tiles = -(-length // tile[0])
     if batch is not None and batch.balance.has_losses:
         sums = logits.new_empty((num_sequences, tiles, 2 * num_experts + 2))
     groups = (rule.num_groups, rule.top_groups) if rule.limits_groups else (1, 1)
-    kernels.choose[(num_sequences * tiles,)](
-        logits,
-        expert_bias,
-        padding,
-        None if given is None else given.contiguous(),
-        ids,
-        weights,
-        chosen,
-        tallies,
-        sums,
-        length,
+    given = None if given is None else given.contiguous()
+    device = logits.get_device()
+    kernels.launch(
+        kernels.choose,
+        device,
+        num_sequences * tiles,
         num_experts,
-        shape[1],
-        num_tallies,
-        rule.route_scale,
-        rule.sigmoid,
-        rule.renormalize,
-        *groups,
-        rule.ranks_groups_by_pairs,
-        **tile,
+        (logits, expert_bias, padding, given, ids, weights, chosen, tallies, sums),
+        (length, num_experts, shape[1], num_tallies, rule.route_scale),
+        (rule.sigmoid, rule.renormalize, *groups, rule.ranks_groups_by_pairs, *tile),
     )
     if batch is None or sums is None:
         return ids, weights, chosen, None
     slopes = logits.new_empty(num_sequences * num_experts + 1)
-    kernels.finish_losses[(1,)](
-        sums.sum(1),
-        slopes,
-        totals.losses,
-        num_sequences,
+    kernels.launch(
+        kernels.finish_losses,
+        device,
+        1,
         num_experts,
-        num_tallies,
-        *batch.balance.coeffs,
-        **kernels.loss_tile(num_experts),
+        (sums.sum(1), slopes, totals.losses),
+        (num_sequences, num_experts, num_tallies, *batch.balance.coeffs),
+        kernels.loss_tile(num_experts),
     )
     return ids, weights, chosen, slopes

@@ -232,7 +232,7 @@ class EPMoELayer(nn.Module):
             # Padding may hold NaN, which would reach the weights' gradients as 0 * NaN.
             tokens = tokens.masked_fill(padding[:, None], 0)
         topk_idx, topk_weights = self._route(tokens, x.shape, topk_idx, topk_weights, padding)
-        rows = tokens.to(dtype)
+        rows = tokens if tokens.dtype == dtype else tokens.to(dtype)
         dispatcher, shared_expert = self.dispatcher, self.shared_expert
         extras = []
         # With nothing to overlap, the blocking calls may take fewer kernels.
@@ -275,12 +275,13 @@ class EPMoELayer(nn.Module):
         """Routes and weights [T, K], counted and with the auxiliary losses attached."""
         balance = self._balance
         num_sequences = max(shape[:-2].numel(), 1) if balance.by_sequence else 1
-        steers = self.training and self.router.expert_bias_rate is not None
+        router = self.router
+        steers = self.training and router.expert_bias_rate is not None
         batch = Batch(balance, padding, num_sequences, 0 if in_recompute() else 1 + steers)
         if topk_idx is not None:
             topk_idx = topk_idx.reshape(-1, topk_idx.shape[-1])
         if topk_idx is None or topk_weights is None:
-            ids, weights, _ = self.router(tokens, topk_idx, _batch=batch)
+            ids, weights, _ = router(tokens, topk_idx, _batch=batch)
         else:
             ids = topk_idx if padding is None else topk_idx.masked_fill(padding[:, None], -1)
             weights = topk_weights.reshape(ids.shape)

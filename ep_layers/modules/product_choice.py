@@ -15,8 +15,9 @@ class Choice(NamedTuple):
     down_backward: Tiles  # the gradient of the hidden rows
     up_backward: Tiles  # the gradient of the rows
     outer: Tiles  # the gradients of both projections
-    # Whether a library's product and a pointwise kernel replace down_backward, where they can.
-    library_backward: bool = False
+    # The fields above whose products cuBLAS runs instead, one for each expert, where it can. An
+    # epilogue is then a kernel of its own.
+    library: tuple[str, ...] = ()
 
 
 _WIDE = Tiles(rows=128, columns=256, depth=64, stages=4, warps=8, chunk=128)
@@ -29,9 +30,9 @@ THIN = Tiles(rows=128, columns=16, depth=64, stages=6, warps=4, chunk=16)
 
 LARGE = Choice(_WIDE, _WIDE, _WIDE._replace(chunk=32), _WIDE, _WIDE)
 SMALL = LARGE._replace(up=_PAIRED, down=_PAIRED, up_backward=_PAIRED, outer=_PAIRED)
-HUGE = LARGE._replace(
-    up=_WIDE._replace(group=8), down=_WIDE._replace(group=8), library_backward=True
-)
+_HUGE_GROUP, _HUGE_LIBRARY = 8, ("down_backward",)
+_HUGE_FORWARD = _WIDE._replace(group=_HUGE_GROUP)
+HUGE = LARGE._replace(up=_HUGE_FORWARD, down=_HUGE_FORWARD, library=_HUGE_LIBRARY)
 FEW_ROWS = LARGE._replace(up=_SHORT, down=_SHORT)
 FEWEST_ROWS = LARGE._replace(up=_SHORTEST, down=_SHORTEST)
 

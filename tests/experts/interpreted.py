@@ -15,7 +15,7 @@ ON_CPU = {"dtype": torch.float16, "device": "cpu"}
 SMALL = Tiles(rows=16, columns=32, depth=32, stages=1, warps=4, chunk=16, group=2)
 
 
-def choosing(library=False):
+def choosing(library=()):
     return mock.patch.object(product_choice, "choose", return_value=Choice(*[SMALL] * 5, library))
 
 
@@ -50,7 +50,9 @@ def main():
         with torch.autograd.set_detect_anomaly(True):
             nothing = Problem([0, 0], 16, 8, spare=4, **ON_CPU)
             nothing.errors(nothing.run(fused=True))
-    with choosing(library=True):
+    with choosing(library=Choice._fields[:5]):
+        Problem([9, 0, 12], 16, 24, bias=True, **ON_CPU).check_fused()
+        Problem([9, 0, 12], 16, 24, spare=3, **ON_CPU).check_fused()
         for activation in "swiglu", "squared_relu":
             Problem([9, 0, 12], 16, 264, activation, **ON_CPU).check_fused()
     Problem([130, 3], 72, 136, **ON_CPU).check_fused()

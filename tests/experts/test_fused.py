@@ -61,6 +61,13 @@ def test_error_bound_with_the_choices_for_other_sizes(name, spare):
         Problem(RAGGED, 520, 264, spare=spare).check_fused()
 
 
+@pytest.mark.parametrize("width", [264, 2056])
+def test_error_bound_with_every_product_from_the_library(width):
+    choice = product_choice.HUGE._replace(library=product_choice.Choice._fields[:5])
+    with mock.patch.object(product_choice, "choose", return_value=choice):
+        Problem(RAGGED, 520, width).check_fused()
+
+
 @pytest.mark.parametrize("budgets", [(None, None), (1, 7, 10_000)])
 def test_bits_depend_on_neither_the_run_nor_the_size_of_a_budget(budgets):
     problem, runs = Problem(RAGGED, 1032, 520, spare=9), []

@@ -4,8 +4,6 @@ Building one takes the host longer than a launch does, so each layout is built o
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,29 +13,30 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 def ragged(rows: Tensor, height: int, width: int) -> TensorDescriptor:
     """[N, columns] in blocks that stop at a segment's end."""
-    return _describe(rows, _ragged, rows.shape[1], height, width)
+    return _on(rows, _ragged(rows.shape[1], height, width))
 
 
 def ragged_parts(rows: Tensor, parts: int, height: int, width: int) -> TensorDescriptor:
     """[N, parts * columns] as [parts, N, columns], so that no store runs into the next part."""
-    return _describe(rows, _ragged_parts, rows.shape[1], parts, height, width)
+    return _on(rows, _ragged_parts(rows.shape[1], parts, height, width))
 
 
 def stacked(matrices: Tensor, height: int, width: int) -> TensorDescriptor:
     """[E, rows, columns] in blocks of one matrix."""
-    return _describe(matrices, _whole, matrices.shape, (1, height, width))
+    return _on(matrices, _whole(matrices.shape, (1, height, width)))
 
 
 def stacked_parts(matrices: Tensor, parts: int, height: int, width: int) -> TensorDescriptor:
     """[E, parts * rows, columns] in blocks that take their `height` evenly from all parts."""
     count, rows, columns = matrices.shape
     shape = count, parts, rows // parts, columns
-    return _describe(matrices, _whole, shape, (1, parts, height // parts, width))
+    return _on(matrices, _whole(shape, (1, parts, height // parts, width)))
 
 
-def _describe(tensor: Tensor, build: Callable[..., Any], *sizes: Any) -> TensorDescriptor:
+def _on(tensor: Tensor, layout: TensorDescriptor) -> TensorDescriptor:
     descriptor = object.__new__(TensorDescriptor)
-    descriptor.__dict__.update(vars(build(*sizes)), base=tensor)
+    descriptor.__dict__ = layout.__dict__.copy()
+    descriptor.base = tensor
     return descriptor
 
 

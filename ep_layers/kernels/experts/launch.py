@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_layers.kernels import compiled
 from ep_layers.kernels.experts import outer_product, pointwise, row_products, schedule
 from ep_layers.kernels.experts.descriptors import ragged, ragged_parts, stacked, stacked_parts
 from ep_layers.kernels.experts.tiles import Tiles
 
-_compiled: dict[tuple[Any, ...], Any] = {}
+_ENTRY = schedule.ENTRY.value
 _launches = 0
 
 
@@ -20,8 +21,8 @@ def launch_count() -> int:
 
 
 @functools.cache
-def _all_sms(device: torch.device) -> int:
-    if device.type != "cuda":
+def _all_sms(device: int) -> int:
+    if device < 0:
         return 3  # Triton's interpreter
     return torch.cuda.get_device_properties(device).multi_processor_count
 
@@ -34,7 +35,8 @@ class Segments:
 
     def __init__(self, offsets: Tensor, num_rows: int, num_sms: int | None = None) -> None:
         self.offsets, self.num_rows = offsets, num_rows
-        everything = _all_sms(offsets.device)
+        self.device, self.count = offsets.get_device(), offsets.shape[0]
+        everything = _all_sms(self.device)
         self.num_sms = min(num_sms or everything, everything)
         self._tables: dict[tuple[int, int], Tensor] = {}
 
@@ -50,9 +52,10 @@ class Segments:
     ) -> tuple[Tensor, Tensor | None]:
         """rows [N, H], matrices [E, G*I, H] -> weighted hidden rows [N, I], pre [N, G*I]."""
         parts = _parts(activation)
-        width, depth = matrices.shape[1] // parts, matrices.shape[2]
+        _, units, depth = matrices.shape
+        width = units // parts
         hidden = rows.new_empty(self.num_rows, width)
-        pre = rows.new_empty(self.num_rows, parts * width) if keep_pre else None
+        pre = rows.new_empty(self.num_rows, units) if keep_pre else None
         self._persist(
             row_products.up_kernel,
             tiles,
@@ -105,7 +108,8 @@ class Segments:
         """grad [N, H], matrices [E, H, I] -> the gradients of pre and weights, and hidden rows."""
         _, depth, width = matrices.shape
         grad_pre, hidden = torch.empty_like(pre), pre.new_empty(self.num_rows, width)
-        shares = weights.new_empty(-(-width // tiles.columns), self.num_rows)
+        count = -(-width // tiles.columns)
+        shares = weights.new_empty(count, self.num_rows) if count > 1 else torch.empty_like(weights)
         self._persist(
             row_products.down_backward_kernel,
             tiles,
@@ -116,14 +120,14 @@ class Segments:
             ragged_parts(hidden, 1, tiles.rows, tiles.chunk),
             *(self._table(tiles), pre, weights, shares, depth, width, self.num_rows, activation),
         )
-        return grad_pre, shares.sum(0) if len(shares) > 1 else shares[0], hidden
+        return grad_pre, shares.sum(0) if count > 1 else shares, hidden
 
     def outer(
         self, left: Tensor, right: Tensor, tiles: Tiles, longest: int | None = None
     ) -> Tensor:
         """left [N, out], right [N, in] -> [E, out, in]; zeros for segments above `longest` rows."""
-        shape = self.offsets.shape[0], left.shape[1], right.shape[1]
-        result = left.new_empty(shape)
+        shape = self.count, left.shape[1], right.shape[1]
+        result = left.new_empty(*shape)
         self._persist(
             outer_product.outer_kernel,
             tiles,
@@ -135,49 +139,49 @@ class Segments:
         )
         return result
 
+    def activation(self, pre: Tensor, weights: Tensor, activation: str) -> Tensor:
+        """The epilogue of `up`, alone: the weighted hidden rows."""
+        hidden = pre.new_empty(self.num_rows, pre.shape[1] // _parts(activation))
+        self._pointwise(pointwise.activation_kernel, activation, pre, weights, hidden)
+        return hidden
+
     def activation_backward(
         self, grad_hidden: Tensor, pre: Tensor, weights: Tensor, activation: str
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The epilogue of `down_backward`, alone. The hidden rows overwrite `grad_hidden`."""
         grads = torch.empty_like(pre), torch.empty_like(weights)
-        width = grad_hidden.shape[1]
-        rows, columns = (1, 2048) if width >= 2048 else (8, 256)
-        end = self.offsets[-1:]
-        arguments = pre, weights, grad_hidden, *grads, end, width, activation, rows, columns
-        key, blocks = (pre.device, pre.dtype, activation, rows), -(-self.num_rows // rows)
-        _launch(pointwise.activation_backward_kernel, key, blocks, 4, 1, arguments)
+        kernel = pointwise.activation_backward_kernel
+        self._pointwise(kernel, activation, pre, weights, grad_hidden, *grads)
         return *grads, grad_hidden
+
+    def _pointwise(self, kernel: Any, activation: str, *tensors: Tensor) -> None:
+        pre, _, hidden = tensors[:3]
+        width = hidden.shape[1]
+        rows, columns = (1, 2048) if width >= 2048 else (8, 256)
+        arguments = *tensors, self.offsets[-1:], width, activation, rows, columns
+        key, blocks = (pre.dtype, activation, rows), -(-self.num_rows // rows)
+        _launch(kernel, self.device, key, blocks, arguments, 4, 1)
 
     def _table(self, tiles: Tiles) -> Tensor:
         key = tiles.rows, tiles.group
-        if key not in self._tables:
-            count = self.offsets.shape[0]
-            entries = 1 + self.num_rows // tiles.rows + count
-            table = self._tables[key] = self.offsets.new_empty(entries * schedule.ENTRY.value)
+        if (table := self._tables.get(key)) is None:
+            entries = 1 + self.num_rows // tiles.rows + self.count
+            table = self._tables[key] = self.offsets.new_empty(entries * _ENTRY)
             arguments = self.offsets, table, *key
-            _launch(schedule.schedule_kernel, (table.device,), count, 1, 1, arguments)
-        return self._tables[key]
+            _launch(schedule.schedule_kernel, self.device, (), self.count, arguments, 1, 1)
+        return table
 
     def _persist(self, kernel: Any, tiles: Tiles, key: tuple[Any, ...], *arguments: Any) -> None:
         # The GPU spreads blocks over its SMs before it stacks them, so a budget holds only for
         # tiles with one block on an SM.
         blocks = self.num_sms * tiles.blocks_per_sm
-        key = self.offsets.device, tiles, *key
-        _launch(kernel, key, blocks, tiles.warps, tiles.stages, arguments)
+        _launch(kernel, self.device, (tiles, key), blocks, arguments, tiles.warps, tiles.stages)
 
 
-def _launch(
-    kernel: Any, key: tuple[Any, ...], blocks: int, warps: int, stages: int, arguments: Any
-) -> None:
-    """`key` names all that the kernel is compiled for, which spares Triton's own slow look-up."""
+def _launch(*arguments: Any) -> None:
     global _launches
     _launches += 1
-    key = id(kernel), *key
-    if (compiled := _compiled.get(key)) is None:
-        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-        _compiled[key] = kernel[blocks,](*arguments, **options)
-    else:
-        compiled[blocks, 1, 1](*arguments)
+    compiled.launch(*arguments)
 
 
 def _parts(activation: str) -> int:

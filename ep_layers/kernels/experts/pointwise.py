@@ -1,4 +1,4 @@
-"""The backward epilogue as a kernel of its own, to follow a library's product.
+"""The epilogues as kernels of their own, to follow a library's product.
 
 A block takes ROWS rows, and leaves at once if they lie past the last segment, which ends at `end`.
 """
@@ -8,6 +8,35 @@ import triton
 import triton.language as tl
 
 from ep_layers.kernels.experts.common import activate, aligned
+
+
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["end"])
+def activation_kernel(
+    pre,
+    weights,
+    hidden,
+    end,
+    width,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """hidden = activation(pre) * weights."""
+    PARTS: tl.constexpr = 1 if ACTIVATION == "squared_relu" else 2
+    width = aligned(width)
+    top = tl.program_id(0).to(tl.int64) * ROWS
+    num_rows = tl.load(end)
+    if top < num_rows:
+        row = top + tl.arange(0, ROWS)[:, None]
+        scale = tl.load(weights + row, row < num_rows, 0.0)
+        for first in range(0, width, COLUMNS):
+            column = first + tl.arange(0, COLUMNS)[None, :]
+            inside = (row < num_rows) & (column < width)
+            gates = pre + row * (PARTS * width) + column
+            gate = tl.load(gates, inside, 0.0).to(tl.float32)
+            up = tl.load(gates + (PARTS - 1) * width, inside, 0.0).to(tl.float32)
+            value = activate(gate, up, ACTIVATION)[0]
+            tl.store(hidden + row * width + column, value * scale, inside)
 
 
 @triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["end"])
