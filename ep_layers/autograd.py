@@ -9,7 +9,7 @@ between the two, so it is one node, which costs the host half as much.
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.autograd.function import once_differentiable
@@ -245,7 +245,7 @@ def start_combine(
     if not header.flags & (ROWS_NEED_GRAD | WEIGHTS_NEED_GRAD):
         return _Hook(link, lambda: wait()[0])
     record = _begin_recording(_CombineCall(link, header, plan), rows, weights, blocking)
-    return _Hook(link, lambda: record([wait()[0]])[0])
+    return _Hook(link, lambda: record([cast(Tensor, wait()[0])])[0])
 
 
 def redispatch(x: Tensor, plan: Plan) -> Callable[[], Tensor]:
