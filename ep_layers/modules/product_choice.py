@@ -30,9 +30,7 @@ THIN = Tiles(rows=128, columns=16, depth=64, stages=6, warps=4, chunk=16)
 
 LARGE = Choice(_WIDE, _WIDE, _WIDE._replace(chunk=32), _WIDE, _WIDE)
 SMALL = LARGE._replace(up=_PAIRED, down=_PAIRED, up_backward=_PAIRED, outer=_PAIRED)
-_HUGE_GROUP, _HUGE_LIBRARY = 8, ("down_backward",)
-_HUGE_FORWARD = _WIDE._replace(group=_HUGE_GROUP)
-HUGE = LARGE._replace(up=_HUGE_FORWARD, down=_HUGE_FORWARD, library=_HUGE_LIBRARY)
+HUGE = LARGE._replace(library=("up", "down", "down_backward", "up_backward"))
 FEW_ROWS = LARGE._replace(up=_SHORT, down=_SHORT)
 FEWEST_ROWS = LARGE._replace(up=_SHORTEST, down=_SHORTEST)
 

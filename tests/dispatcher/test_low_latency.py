@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import ep_layers as ep
+from ep_layers import kernels
 from tests.dispatcher.test_errors import CULPRIT, assert_same_error, run_and_judge
 from tests.dispatcher.trip import (
     HOOKED,
@@ -71,14 +72,14 @@ def _nothing_runs(env, case):
         env.synchronize()
         if env.rank == CULPRIT:
             env.barrier()
-        counts = [ep.kernels.launch_count()]
+        counts = [kernels.launch_count()]
         hook = _start(trip, step)
         env.synchronize()  # a kernel that waited for the last rank would time out here
-        counts.append(ep.kernels.launch_count())
+        counts.append(kernels.launch_count())
         if env.rank != CULPRIT:
             env.barrier()
         hook()
-        launches.append((counts[1] - counts[0], ep.kernels.launch_count() - counts[1]))
+        launches.append((counts[1] - counts[0], kernels.launch_count() - counts[1]))
     return trip.backward().result(), launches
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import ep_layers as ep
+from ep_layers import kernels
 from tests.dispatcher.trip import Trip, caught, compare_each, make_dispatcher
 from tests.reference import Case
 
@@ -86,10 +87,10 @@ def _fail_in_every_way(env, like):
 def _everything(env, cases):
     results = []
     for case in cases:
-        before = ep.kernels.launch_count()
+        before = kernels.launch_count()
         trip = Trip(env, case, make_dispatcher(env, case, timeout=TIMEOUT))
         results.append(trip.run().result())
-        assert ep.kernels.launch_count() > before
+        assert kernels.launch_count() > before
     with make_dispatcher(env, cases[0], ep_group=env.fresh_group(), timeout=TIMEOUT) as last_user:
         trip = Trip(env, cases[0], last_user).run()
         for _ in range(5):  # dropped hooks and closing have kernels too

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import ep_layers as ep
+from ep_layers import kernels
 from tests.dispatcher.trip import LOW_LATENCY, Trip, caught, make_dispatcher, modes, recorded_log
 from tests.reference import Case, World
 
@@ -125,9 +126,9 @@ def _profile(env, cases):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         env.barrier()
         for trip in trips:
-            before = ep.kernels.launch_count()
+            before = kernels.launch_count()
             trip.run().dispatcher.check()
-            launches.append(ep.kernels.launch_count() - before)
+            launches.append(kernels.launch_count() - before)
     with tempfile.TemporaryDirectory() as folder:
         profile.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import ep_layers as ep
+from ep_layers import kernels
 from tests.reference import NAN, Case, World
 
 # With room for any routing of the default Case on 4 ranks, so that one Dispatcher serves all seeds.
@@ -163,12 +164,12 @@ class Trip:
 
 def round_trip(env, case, backward=True):
     trip = Trip(env, case, backward=backward)
-    before = ep.kernels.launch_count() if env.backend == "peer" else 0
+    before = kernels.launch_count() if env.backend == "peer" else 0
     with torch.set_grad_enabled(backward):
         result = trip.run().result()
     assert trip.dispatcher.transport == env.transport
     if env.backend == "peer":
-        assert ep.kernels.launch_count() - before >= (4 if backward else 2)
+        assert kernels.launch_count() - before >= (4 if backward else 2)
 
     assert not differing(trip.inputs, World(case, env.num_ranks).inputs(env.rank))
 
