@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
-from ep_layers.modules import arguments, engine_experts
+from ep_layers.modules import arguments, engine_experts, pipeline
 from ep_layers.modules.activations import require_activation
 from ep_layers.modules.balance import Balance, Batch, in_recompute
 from ep_layers.modules.custom_experts import CustomExperts
@@ -26,6 +26,12 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 Callback = Callable[[Tensor], Tensor | None]
+Stages = Callable[[], Callable[[], Tensor]]
+
+_ON_META = (
+    "the layer is on the meta device; call to_empty(device=...), "
+    "then reset_parameters() or load a checkpoint"
+)
 
 # Lets helpers that are given only parameters find their layers. A mark on the parameter itself
 # would be lost by deepcopy, to_empty and load_state_dict(assign=True).
@@ -59,6 +65,7 @@ class EPMoELayer(nn.Module):
         fused: True for the fused kernels or an error, False for plain PyTorch, None to choose.
         expert_sms: the most SMs that the fused experts occupy.
         recompute_dispatch: keep x for backward, not its K copies, and dispatch again there.
+        num_chunks: send a call's tokens in this many parts, each while another's experts run.
         dispatcher: a Dispatcher to use, whose group is then the layer's.
         dispatcher_options: otherwise, the options of the layer's own Dispatcher.
     """
@@ -89,6 +96,7 @@ class EPMoELayer(nn.Module):
         fused: bool | None = None,
         expert_sms: int | None = None,
         recompute_dispatch: bool = False,
+        num_chunks: int = 1,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         dispatcher: Dispatcher | None = None,
@@ -102,6 +110,7 @@ class EPMoELayer(nn.Module):
         arguments.require_flag("linear_bias", linear_bias)
         arguments.require_shared_expert(shared_ffn_hidden_size, shared_gate)
         arguments.require_experts(experts, fused, expert_sms, recompute_dispatch)
+        arguments.require_size("num_chunks", num_chunks)
         arguments.require_dispatcher(dispatcher, dispatcher_options)
         top_groups = num_groups if top_groups is None else top_groups
         rule = Rule(num_experts, top_k, score, renormalize, route_scale, num_groups, top_groups)
@@ -112,6 +121,7 @@ class EPMoELayer(nn.Module):
         self.num_experts = num_experts
         self.top_k = top_k
         self.recompute_dispatch = recompute_dispatch
+        self.num_chunks = int(num_chunks)
 
         if experts == "transformer_engine":
             engine_experts.require_engine()
@@ -206,12 +216,11 @@ class EPMoELayer(nn.Module):
             on_dispatch: called with x while tokens travel; a result is added to the output.
             on_combine: likewise, while the experts' results travel back.
         """
+        if self.num_chunks > 1:
+            return self._start(x, topk_idx, topk_weights, padding_mask, on_dispatch, on_combine)()()
         weight = self._sample_weight()
         if weight.is_meta:
-            raise InvalidInput(
-                "the layer is on the meta device; call to_empty(device=...), "
-                "then reset_parameters() or load a checkpoint"
-            )
+            raise InvalidInput(_ON_META)
         problem = arguments.call_problem(
             weight,
             x,
@@ -256,6 +265,75 @@ class EPMoELayer(nn.Module):
         for extra in extras:
             y = y if extra is None else y + extra
         return y if padding_mask is None else y.masked_fill(padding_mask[..., None], 0)
+
+    def start(
+        self,
+        x: Tensor,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        padding_mask: Tensor | None = None,
+    ) -> Stages:
+        """The call in three stages. Work placed between them overlaps a transfer in both passes.
+
+            run_experts = layer.start(x)  # routes, and starts the dispatch
+            finish = run_experts()  # waits for it, runs the experts, and starts the combine
+            y = finish()
+
+        Leave the arguments unchanged until the last. The layer's own module hooks do not run.
+        """
+        return self._start(x, topk_idx, topk_weights, padding_mask, None, None)
+
+    def _start(
+        self,
+        x: Tensor,
+        topk_idx: Tensor | None,
+        topk_weights: Tensor | None,
+        mask: Tensor | None,
+        on_dispatch: Callback | None,
+        on_combine: Callback | None,
+    ) -> Stages:
+        """`forward` through the pipeline, whose bookkeeping a call of one chunk is spared."""
+        weight, dispatcher = self._sample_weight(), self.dispatcher
+        if weight.is_meta:
+            raise InvalidInput(_ON_META)
+        problem = arguments.call_problem(
+            weight, x, topk_idx, topk_weights, mask, on_dispatch=on_dispatch, on_combine=on_combine
+        )
+        if problem is not None:
+            token, weights = self._stand_ins(x, topk_weights)
+            refused = token, lambda: dispatcher._start_refused(problem, token, weights)
+            return pipeline.start(
+                dispatcher,
+                [refused] * self.num_chunks,
+                self._run_experts,
+                lambda y: self._refused_output(y, x, token, weights),
+            )
+
+        tokens, padding = x.reshape(-1, self.hidden_size), None
+        if mask is not None:
+            padding = mask.reshape(-1).contiguous()
+            tokens = tokens.masked_fill(padding[:, None], 0)
+        routes = self._route(tokens, x.shape, topk_idx, topk_weights, padding)
+        rows = tokens.to(arguments.compute_dtype(weight))
+        extras: list[Tensor | None] = []
+
+        def complete(y: Tensor) -> Tensor:
+            y = y.view(x.shape)
+            for extra in extras:
+                y = y if extra is None else y + extra
+            return y if mask is None else y.masked_fill(mask[..., None], 0)
+
+        chunks = pipeline.split(dispatcher, self.num_chunks, rows, *routes)
+        run_experts = pipeline.start(dispatcher, chunks, self._run_experts, complete)
+        if self.shared_expert is not None:
+            extras.append(self.shared_expert(rows).view(x.shape))
+        if on_dispatch is not None:
+            extras.append(on_dispatch(x))
+        if on_combine is not None:
+            run_experts()
+            extras.append(on_combine(x))
+        return run_experts
 
     def _sample_weight(self) -> Tensor:
         """A weight [..., H] on the layer's device, of the dtype that x must have."""
@@ -302,17 +380,23 @@ class EPMoELayer(nn.Module):
 
         The other ranks then carry on, so this one takes part in all their transfers, backward too.
         """
+        token, weights = self._stand_ins(x, topk_weights)
+        got = self.dispatcher._start_refused(problem, token, weights)()
+        y = self.dispatcher.combine(*self._run_experts(got, token))
+        return self._refused_output(y, x, token, weights)
+
+    def _stand_ins(self, x: Any, topk_weights: Any) -> tuple[Tensor, Tensor]:
+        """One token and its route weights, for a refused call."""
         weight = self._sample_weight()
         dtype = arguments.compute_dtype(weight)
         token = _stand_in(x, (1, self.hidden_size), weight, dtype)
         if topk_weights is None:
-            weights = self.router(token).topk_weights
-        else:
-            weights = _stand_in(topk_weights, (1, self.top_k), weight, dtype)
-        got = self.dispatcher._start_refused(problem, token, weights)()
+            return token, self.router(token).topk_weights
+        return token, _stand_in(topk_weights, (1, self.top_k), weight, dtype)
+
+    def _refused_output(self, y: Tensor, x: Any, token: Tensor, weights: Tensor) -> Tensor:
         # A refused dispatch gives its inputs no gradient, and DDP would wait for theirs.
-        nan = self.dispatcher.combine(*self._run_experts(got, token)).sum()
-        nan = nan + (token.sum() + weights.sum()).to(dtype)
+        nan = y.sum() + (token.sum() + weights.sum()).to(token.dtype)
         if self.shared_expert is not None:
             nan = nan + self.shared_expert(token).sum()
         return nan.expand(x.shape if isinstance(x, Tensor) and not x.is_nested else ()).clone()
