@@ -45,7 +45,7 @@ class Case:
 
 @dataclass(frozen=True)
 class LayerCase:
-    """One layer, all on one rank. `shape` names the sizes that no flag changed."""
+    """One layer. `shape` names the sizes that no flag changed."""
 
     shape: str
     tokens: int
@@ -69,6 +69,9 @@ def list_cases(args: argparse.Namespace, num_ranks: int, on_gpu: bool) -> list[A
     cases: list[Any]
     if args.layer:
         cases = _layer_cases(args, on_gpu)
+    elif args.overlap:
+        factor = 1 if args.experts else num_ranks  # a shape is one rank's share
+        cases = [replace(c, experts=factor * c.experts) for c in _layer_cases(args, on_gpu)]
     elif args.mode == "low_latency":
         cases = _low_latency_cases(args, num_ranks, on_gpu)
     else:

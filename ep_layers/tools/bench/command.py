@@ -12,7 +12,7 @@ from ep_layers.tools.bench.cases import DTYPES, LAYER_SHAPES, QUANTIZATIONS, ROU
 from ep_layers.tools.bench.report import print_report
 from ep_layers.tools.launch import Placement, count_gpus, launch
 
-SUMMARY = "check and time dispatch and combine, or a whole layer"
+SUMMARY = "check and time dispatch and combine, their overlap, or a whole layer"
 EXAMPLES = """\
 examples:
   ep-layers bench
@@ -20,6 +20,7 @@ examples:
   ep-layers bench --ranks 8 --suite --against deep_ep --output results.json
   ep-layers bench --mode low_latency --suite
   ep-layers bench --layer --suite --against megatron
+  ep-layers bench --overlap --ranks 2
   torchrun --nproc-per-node 8 -m ep_layers.tools bench
 """
 
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what is measured").add_argument
     add("--mode", choices=["normal", "low_latency"], help="the Dispatcher's (default: normal)")
     add("--layer", action="store_true", help="a whole layer on one rank, forward and backward")
+    add("--overlap", action="store_true", help="how much of a transfer hides behind the experts")
     add("--transport", choices=["auto", "peer", "collective"], default="auto", help="default: auto")
     add(
         "--quantization",
@@ -95,10 +97,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="max_tokens_per_rank, or T if that is more (default: 128; 16 on CPU)",
     )
 
-    add = parser.add_argument_group("with --layer").add_argument
+    add = parser.add_argument_group("with --layer or --overlap").add_argument
     add("--shape", choices=list(LAYER_SHAPES), nargs="+", help="default: deepseek; small on CPU")
     add("--width", type=positive_int, nargs="+", metavar="I", help="the width of an expert")
-    add("--profile", action="store_true", help="add each kernel's time, and the host's")
+    add("--profile", action="store_true", help="--layer: add kernels' and the host's times")
+    add("--chunks", type=positive_int, nargs="+", metavar="N", help="--overlap: num_chunks (2)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -121,7 +124,8 @@ def run(args: argparse.Namespace) -> int:
             raise InvalidInput(f"--layer runs on one rank, but the launcher started {num_ranks}")
         return run_rank(args, list_cases(args, num_ranks, num_gpus > 0), num_gpus > 0)
 
-    num_ranks = 1 if args.layer else args.ranks or {0: 2, 1: 8}.get(num_gpus, num_gpus)
+    default = {0: 2, 1: 1 if args.overlap else 8}.get(num_gpus, num_gpus)
+    num_ranks = 1 if args.layer else args.ranks or default
     list_cases(args, num_ranks, num_gpus > 0)  # refuses a bad shape before any rank starts
     return _start_ranks(args, Placement(num_ranks, num_gpus))
 
@@ -131,11 +135,16 @@ def _refuse_stray_flags(args: argparse.Namespace) -> None:
     if args.layer:
         chosen, rival = "--layer", "megatron"
         stray = ["mode", "sms", "routing", "quantization", "max_tokens", "no_collective"]
+        stray += ["overlap", "chunks"]
         if args.ranks not in (None, 1):
             raise InvalidInput(f"--layer runs on one rank, but --ranks is {args.ranks}")
+    elif args.overlap:
+        chosen, rival = "--overlap", ""
+        stray = ["mode", "routing", "quantization", "max_tokens", "no_collective"]
+        stray += ["suite", "profile"]
     else:
         chosen, rival = f"--mode {args.mode or 'normal'}", "deep_ep"
-        stray = ["shape", "width", "profile"]
+        stray = ["shape", "width", "profile", "chunks"]
         stray.append("no_collective" if args.mode == "low_latency" else "max_tokens")
     flags = [f"--{name.replace('_', '-')}" for name in stray if getattr(args, name)]
     if args.against not in (None, rival):

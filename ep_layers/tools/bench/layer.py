@@ -132,8 +132,10 @@ class Model:
         )
 
 
-def check_close(name: str, results: Iterable[Tensor], references: Iterable[Tensor]) -> None:
-    """An output and then gradients, against those of the layer with fused=False."""
+def check_close(
+    name: str, results: Iterable[Tensor], references: Iterable[Tensor], source: str = "fused=False"
+) -> None:
+    """An output and then gradients, against those that `source` gave."""
     for number, (got, wanted) in enumerate(zip(results, references, strict=True)):
         what = f"gradient {number} of shape {list(wanted.shape)}" if number else "output"
         if got.shape != wanted.shape:
@@ -144,7 +146,7 @@ def check_close(name: str, results: Iterable[Tensor], references: Iterable[Tenso
         )
         if not error <= _TOLERANCE * size:
             raise WrongResult(
-                f"{name}: the {what} is {error:.3g} away from fused=False's, of norm {size:.3g}"
+                f"{name}: the {what} is {error:.3g} away from {source}'s, of norm {size:.3g}"
             )
 
 

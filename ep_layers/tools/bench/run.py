@@ -7,7 +7,7 @@ import argparse
 import os
 import sys
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from ep_layers.errors import InvalidInput
@@ -15,6 +15,7 @@ from ep_layers.tools.bench import layer, report
 from ep_layers.tools.bench.cases import QUANTIZATIONS, Case, LayerCase, normal_default, token_limit
 from ep_layers.tools.bench.low_latency import measure_static_dispatcher
 from ep_layers.tools.bench.normal import measure_dispatcher, time_saved_dispatch
+from ep_layers.tools.bench.overlap import Overlap
 from ep_layers.tools.bench.recorder import Recorder, deadline
 from ep_layers.tools.bench.report.common import OURS, Figures
 from ep_layers.tools.bench.rival_deep_ep import measure_deep_ep
@@ -27,6 +28,8 @@ from ep_layers.tools.bench.workload import Workload
 _SHARED_GPU_SMS = 16
 _GRAPH_REPEAT_US = 10_000  # a replay holds many calls already
 _COMPILE_SECONDS = 120
+_OVERLAP_SMS = (4, 8, 12, 16)
+_OVERLAP_REPEAT_US = 20_000
 
 
 def run_rank(args: argparse.Namespace, cases: list[Any], on_gpu: bool) -> int:
@@ -34,9 +37,15 @@ def run_rank(args: argparse.Namespace, cases: list[Any], on_gpu: bool) -> int:
     if args.no_report:  # libraries' chatter must not mix with the starting process's report
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     team = Team(on_gpu, args.timeout)
-    name = "layer" if args.layer else args.mode or "normal"
-    recorder = Recorder(name, team, cases if args.layer else _fit_sms(cases, team), args.output)
-    run = {"normal": _run_normal, "low_latency": _run_low_latency, "layer": _run_layer}[name]
+    name = "layer" if args.layer else "overlap" if args.overlap else args.mode or "normal"
+    cases = cases if args.layer or args.overlap else _fit_sms(cases, team)
+    recorder = Recorder(name, team, cases, args.output)
+    run = {
+        "normal": _run_normal,
+        "low_latency": _run_low_latency,
+        "layer": _run_layer,
+        "overlap": _run_overlap,
+    }[name]
     try:
         run(args, Timer(team, args.iterations, args.repeats), recorder)
         recorder.finish()
@@ -180,3 +189,32 @@ def _run_layer(args: argparse.Namespace, timer: Timer, recorder: Recorder) -> No
         recorder.measure_all("megatron", megatron, cases, args.timeout + _COMPILE_SECONDS)
     if args.profile:  # after all timing, since a profiler leaves its hooks on every launch
         recorder.measure_all("profile", profile, cases)
+
+
+def _run_overlap(args: argparse.Namespace, timer: Timer, recorder: Recorder) -> None:
+    team, timer = timer.team, replace(timer, repeat_us=_OVERLAP_REPEAT_US)
+    recorder.report["max_connections"] = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS")
+    counts: list[Any] = [None]
+    if team.on_gpu:
+        share = min(team.gather(team.num_device_sms // len(team.device_mates)))
+        counts = sorted(args.sms or [sms for sms in _OVERLAP_SMS if sms < share] or [1])
+        if counts[-1] >= share:
+            raise InvalidInput(
+                f"--sms {counts[-1]} leaves the experts none of a rank's {share} SMs; lower it"
+            )
+    middle = counts[(len(counts) - 1) // 2]
+
+    @lru_cache(maxsize=1)
+    def overlap(case: LayerCase) -> Overlap:
+        return Overlap(case, timer, args.transport, args.timeout)
+
+    measurements = {
+        "sweep": lambda case: overlap(case).sweep(counts),
+        "late_peer": lambda case: overlap(case).late_peer(middle),
+        "host": lambda case: overlap(case).host(),
+        "chunks": lambda case: overlap(case).chunks(args.chunks or [2], middle),
+    }
+    for case in recorder.results:
+        for name, measure in measurements.items():
+            if not recorder.measure_all(name, measure, [case]):
+                return

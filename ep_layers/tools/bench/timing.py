@@ -58,6 +58,16 @@ class Timer:
         """One short repeat, for choosing among settings."""
         return self._repeat_us(operation, _MIN_ITERATIONS)
 
+    def single_time_us(self, operation: Operation, line_up: Operation) -> float:
+        """The median time of one call that follows `line_up`, in which the ranks meet."""
+        elapsed_us = _gpu_elapsed_us if self.team.on_gpu else _cpu_elapsed_us
+        times = []
+        for _ in range(self.repeats):
+            self.team.synchronize()
+            line_up()
+            times.append(max(self.team.gather(elapsed_us(operation, 1))))
+        return statistics.median(times)
+
     def copy_time_us(self, bytes_per_rank: int) -> float:
         """The time of a plain copy whose reads and writes add up to that many bytes for each rank.
 

@@ -4,12 +4,12 @@ import json
 import os
 from pathlib import Path
 
-from ep_layers.tools.bench.report import layer, low_latency, normal
+from ep_layers.tools.bench.report import layer, low_latency, normal, overlap
 from ep_layers.tools.bench.report.common import Page, Report, Result, problem
 
 VERSION = 1
 
-_BENCHMARKS = {"normal": normal, "low_latency": low_latency, "layer": layer}
+_BENCHMARKS = {"normal": normal, "low_latency": low_latency, "layer": layer, "overlap": overlap}
 
 
 def new_report(benchmark: str, hardware: str, num_ranks: int, results: list[Result]) -> Report:

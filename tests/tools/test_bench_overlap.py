@@ -1,0 +1,33 @@
+import json
+
+import pytest
+
+from ep_layers.tools.bench import report
+from tests.tools.commands import EP_LAYERS, python
+
+BENCH = (*EP_LAYERS, "bench", "--device", "cpu")
+
+
+def test_it_runs_on_cpu(capsys):
+    sizes = "--tokens", 24, "--chunks", 3, "--iterations", 1, "--repeats", 1
+    got = json.loads(python(*BENCH, "--overlap", "--json", *sizes)[0])
+    [result] = got["results"]
+    assert (got["benchmark"], got["ranks"], got["ok"]) == ("overlap", 2, True)
+    rows = result["sweep"]["rows"]
+    assert [(row["pass"], row["transfer"]) for row in rows] == [
+        (way, name) for way in ("forward", "backward") for name in ("dispatch", "combine")
+    ]
+    assert list(result["late_peer"]) == ["normal", "low_latency"]
+    assert len(result["host"]) == 5
+    assert [row["chunk_rows_bytes"] for row in result["chunks"]["rows"]] == [6144, 2048]
+
+    rows[0] |= {"compute_us": 1000, "communication_us": 400, "both_us": 1100, "all_sms_us": 880}
+    report.add_ratios(got)
+    report.print_report(got, as_json=False)
+    [line] = [line for line in capsys.readouterr().out.splitlines() if "dispatch, forward" in line]
+    assert line.split()[-2:] == ["75%", "1.25"]
+
+
+@pytest.mark.parametrize("flags", ["--overlap --layer", "--overlap --suite", "--chunks 2"])
+def test_flags_that_would_be_ignored_are_refused(flags):
+    assert "does not go with" in python(*BENCH, *flags.split(), status=2)[1]
