@@ -46,6 +46,9 @@ class Balance:
         self.capacity_factor = None if capacity_factor is None else float(capacity_factor)
         self.scale: float | Tensor = 1.0
         self._totals: Totals | None = None
+        # Its address names the layer to a compiled graph. As an input, unlike a number, it lets
+        # one graph serve many layers.
+        self.handle = torch.zeros(1, dtype=torch.uint8, device="cpu")
 
     def totals(self, device: torch.device) -> Totals:
         old = self._totals
