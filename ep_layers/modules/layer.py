@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
-from ep_layers.modules import arguments, engine_experts, pipeline
+from ep_layers.modules import arguments, compiled, engine_experts, pipeline
 from ep_layers.modules.activations import require_activation
 from ep_layers.modules.balance import Balance, Batch, in_recompute
 from ep_layers.modules.custom_experts import CustomExperts
@@ -216,6 +216,9 @@ class EPMoELayer(nn.Module):
             on_dispatch: called with x while tokens travel; a result is added to the output.
             on_combine: likewise, while the experts' results travel back.
         """
+        if torch.compiler.is_compiling():
+            given = topk_idx, topk_weights, padding_mask, on_dispatch, on_combine
+            return compiled.forward(self, x, *given)
         if self.num_chunks > 1:
             return self._start(x, topk_idx, topk_weights, padding_mask, on_dispatch, on_combine)()()
         weight = self._sample_weight()
