@@ -1,0 +1,207 @@
+"""A compiled layer does what the eager one does, which test_reference.py checks."""
+
+import copy
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import ep_layers as ep
+from ep_layers import autograd
+
+H, E, K = 32, 4, 2
+RICH = {
+    "aux_loss_coeff": 0.5,
+    "seq_aux_loss_coeff": 0.25,
+    "z_loss_coeff": 0.1,
+    "expert_bias_rate": 0.01,
+    "linear_bias": True,
+    "shared_ffn_hidden_size": 16,
+}
+STATIC = {"max_tokens_per_rank": 32, "max_recv_rows": 128, "recompute_dispatch": True}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def twins(**options):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    layer = ep.EPMoELayer(H, 16, E, K, **options)
+    return layer, copy.deepcopy(layer)
+
+
+def step(run, layer, x, *args, **kwargs):
+    layer.zero_grad()
+    x = x.clone().requires_grad_()
+    y = run(x, *args, **kwargs)
+    y.float().square().sum().backward()
+    grads = {name: parameter.grad for name, parameter in layer.named_parameters()}
+    return {"y": y.detach(), "x": x.grad, **grads, **layer._balance.read(x.device)}
+
+
+def whole(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def matches_eager(env, options):
+    layer, eager = twins(ep_group=env.group, device=env.device, transport=env.transport, **options)
+    counter = CompileCounterWithBackend("aot_eager")
+    run = whole(layer, counter, dynamic=True)
+    torch.manual_seed(1 + env.rank)
+    for length in 5, 7 + env.rank, 4:
+        x = torch.randn(2, length, H, device=env.device)
+        torch.testing.assert_close(step(run, layer, x), step(eager, eager, x))
+    assert counter.frame_count == 1
+    x = x[:, : 3 * env.rank]  # rank 0 is idle, and only some ranks compile again
+    torch.testing.assert_close(step(run, layer, x), step(eager, eager, x))
+    layer.dispatcher.check()
+
+
+@pytest.mark.parametrize("options", [RICH, STATIC], ids=["dynamic", "static"])
+def test_ranks_match_eager_in_one_graph(ranks, options):
+    ranks.run(matches_eager, 2, options)
+
+
+def refuses_everywhere(env):
+    layer, _ = twins(ep_group=env.group, device=env.device, transport=env.transport)
+    with pytest.raises(ep.InvalidInput, match="rank 1"):
+        whole(layer)(torch.randn(3, H + env.rank, device=env.device))
+
+
+def test_bad_input_raises_on_every_rank(ranks):
+    ranks.run(refuses_everywhere, 2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_inductor_keeps_every_transfer_in_order(device):
+    layer, eager = twins(device=device, aux_loss_coeff=0.5)
+
+    def block(moe):
+        def run(x):
+            moe(x[:3])  # unused
+            first, second = moe(x[:5] + 1), moe(x[:7] * 2)
+            same = moe(x) + moe(x)
+            # The inputs above are cheap to compute again, so their memory is reused.
+            return second.sum(0) * (x[:7] - 1).sum(0) + same + (first + 3).cumsum(0).sum(0)
+
+        return run
+
+    def traced(run, moe, x):
+        with mock.patch.object(autograd._Call, "backward_header", autospec=True) as back:
+            calls, start = [], autograd.start_dispatch
+
+            def note_backward(call, operation, rows):
+                calls.append((operation.name, call.plan.num_tokens))
+                return header(call, operation, rows)
+
+            def note(link, header, *args):
+                calls.append(("DISPATCH", header.num_tokens))
+                return start(link, header, *args)
+
+            back.side_effect = note_backward
+            with mock.patch.object(autograd, "start_dispatch", note):
+                return step(run, moe, x), calls
+
+    header = autograd._Call.backward_header
+    x = torch.randn(9, H, device=device)
+    # A cached graph would not be scheduled again. The other two save time in the C++ compiler.
+    options = {
+        "fx_graph_cache": False,
+        "cpp.vec_isa_ok": False,
+        "cpp_cache_precompile_headers": False,
+    }
+    got, got_calls = traced(whole(block(layer), "inductor", options=options), layer, x)
+    want, want_calls = traced(block(eager), eager, x)
+    assert [count for name, count in got_calls if name == "DISPATCH"] == [3, 5, 7, 9, 9]
+    assert got_calls == want_calls
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_autocast_routes_padding_and_callbacks(device):
+    layer, eager = twins(device=device, capacity_factor=1.0)
+    x, ids = torch.randn(6, H, device=device), torch.randint(E, (6, K), device=device)
+    weights = torch.rand(6, K, device=device)
+    options = {"padding_mask": torch.arange(6, device=device) > 3, "on_combine": torch.sin}
+    results = []
+    for run, moe in (whole(layer), layer), (eager, eager):
+        leaf = weights.clone().requires_grad_()
+        cast = torch.autocast(device, torch.bfloat16)(run)
+        results.append(step(cast, moe, x, ids, leaf, **options) | {"weights": leaf.grad})
+    assert results[0]["router.weight"] is None
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_outside_counts_loads_once(device, reentrant):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    layer, eager = twins(device=device, dtype=dtype, **RICH)
+    run, x = whole(layer), torch.randn(6, H, device=device, dtype=dtype)
+    got = step(lambda x: checkpoint(run, x, use_reentrant=reentrant), layer, x)
+    assert got["tokens_per_expert"].sum() == 6 * K
+    torch.testing.assert_close(got, step(eager, eager, x))
+
+
+def test_plan_lives_as_long_as_its_graph():
+    layer, _ = twins()
+    run, x, plans = whole(layer), torch.randn(6, H), []
+    start = autograd.start_combine
+
+    def note(link, header, rows, plan, *args):
+        plans.append(weakref.ref(plan))
+        return start(link, header, rows, plan, *args)
+
+    run(x).sum().backward(retain_graph=True)
+    once = layer.router.weight.grad.clone()
+    gc.disable()
+    try:
+        with mock.patch.object(autograd, "start_combine", note):
+            y = run(x)
+            y.sum().backward(retain_graph=True)
+            assert plans[-1]() is not None
+            y.sum().backward()
+            assert plans[-1]() is None
+            y = run(x)
+            del y
+            assert plans[-1]() is None
+            y = checkpoint(run, x, use_reentrant=False)
+            assert y.requires_grad and plans[-1]() is None
+    finally:
+        gc.enable()
+    torch.testing.assert_close(layer.router.weight.grad, 3 * once)
+
+
+def test_layers_share_a_graph_but_not_their_loads():
+    first, second = twins()
+    second.reset_parameters()
+    counter = CompileCounterWithBackend("aot_eager")
+    run, x = whole(lambda moe, x: moe(x), counter), torch.randn(6, H)
+    with torch.inference_mode():
+        for moe in first, second:
+            torch.testing.assert_close(run(moe, x), moe(x))
+            assert moe._balance.read(x.device)["tokens_per_expert"].sum() == 2 * 6 * K
+    assert counter.frame_count == 1
+
+
+def test_hook_on_a_part_is_a_graph_break():
+    layer, eager = twins()
+    for moe in layer, eager:
+        moe.experts.register_forward_hook(lambda module, args, rows: 2 * rows)
+    x = torch.randn(6, H)
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        whole(layer)(x)
+    torch.compiler.reset()
+    run = torch.compile(layer, backend="aot_eager")
+    torch.testing.assert_close(step(run, layer, x), step(eager, eager, x))
+
+
+def test_copied_tape_is_an_error():
+    layer, _ = twins()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        y = whole(layer)(torch.randn(6, H))
+    with pytest.raises(ep.EPError, match="offloading"):
+        y.sum().backward()
