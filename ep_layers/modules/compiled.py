@@ -15,6 +15,7 @@ from ep_layers.errors import InvalidInput
 from ep_layers.modules import arguments, tape
 from ep_layers.modules.experts import Experts
 from ep_layers.modules.ordering import keep_in_order
+from ep_layers.modules.registry import live_layers
 
 
 def forward(
@@ -31,13 +32,7 @@ def forward(
     callbacks = [callback for callback in (on_dispatch, on_combine) if callback is not None]
     if not _fits_operator(layer, [x, *given], callbacks):
         return torch.compiler.disable(_eager)(
-            layer,
-            x,
-            topk_idx,
-            topk_weights,
-            padding_mask=padding_mask,
-            on_dispatch=on_dispatch,
-            on_combine=on_combine,
+            layer, x, topk_idx, topk_weights, padding_mask, on_dispatch, on_combine
         )
     weight, routed = layer._sample_weight(), topk_weights is not None
     inputs = [*_used_parameters(layer, routed).values(), x, *([topk_weights] if routed else [])]
@@ -81,15 +76,11 @@ def _used_parameters(layer: Any, routed: bool) -> dict[str, Tensor]:
     }
 
 
-def _eager(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
-    from ep_layers.modules.layer import EPMoELayer
-
-    return EPMoELayer.forward(layer, *args, **kwargs)
+def _eager(layer: Any, *given: Any) -> Tensor:
+    return layer._run(*given)
 
 
 def _layer_of(handle: Tensor) -> Any:
-    from ep_layers.modules.layer import live_layers
-
     address = handle.data_ptr()
     found = [layer for layer in live_layers if layer._balance.handle.data_ptr() == address]
     if len(found) != 1:
@@ -128,7 +119,7 @@ def _layer(
             _reparametrize_module(layer, dict(zip(names, leaves, strict=False))),
             torch.autocast(leaves[0].device.type, dtype if casts else None, casts, False),
         ):
-            return _eager(layer, x, ids, weights, padding_mask=padding).to(dtype).contiguous()
+            return layer._run(x, ids, weights, padding, None, None).to(dtype).contiguous()
 
     return tape.record(run, inputs, needs)
 

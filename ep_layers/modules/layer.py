@@ -1,6 +1,5 @@
 """The mixture-of-experts layer: route, dispatch, experts, combine."""
 
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +9,13 @@ from torch import Tensor, nn
 
 from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
-from ep_layers.modules import arguments, compiled, engine_experts, pipeline
+from ep_layers.modules import arguments, compiled, engine_experts, pipeline, refusal
 from ep_layers.modules.activations import require_activation
 from ep_layers.modules.balance import Balance, Batch, in_recompute
 from ep_layers.modules.custom_experts import CustomExperts
 from ep_layers.modules.experts import Experts
 from ep_layers.modules.recompute import run_without_keeping_rows
+from ep_layers.modules.registry import live_layers
 from ep_layers.modules.router import Router
 from ep_layers.modules.rule import Rule
 from ep_layers.modules.sharding import ExpertSharding, ranks_of
@@ -32,10 +32,6 @@ _ON_META = (
     "the layer is on the meta device; call to_empty(device=...), "
     "then reset_parameters() or load a checkpoint"
 )
-
-# Lets helpers that are given only parameters find their layers. A mark on the parameter itself
-# would be lost by deepcopy, to_empty and load_state_dict(assign=True).
-live_layers: "weakref.WeakSet[EPMoELayer]" = weakref.WeakSet()
 
 
 class EPMoELayer(nn.Module):
@@ -216,9 +212,20 @@ class EPMoELayer(nn.Module):
             on_dispatch: called with x while tokens travel; a result is added to the output.
             on_combine: likewise, while the experts' results travel back.
         """
+        given = x, topk_idx, topk_weights, padding_mask, on_dispatch, on_combine
         if torch.compiler.is_compiling():
-            given = topk_idx, topk_weights, padding_mask, on_dispatch, on_combine
-            return compiled.forward(self, x, *given)
+            return compiled.forward(self, *given)
+        return self._run(*given)
+
+    def _run(
+        self,
+        x: Tensor,
+        topk_idx: Tensor | None,
+        topk_weights: Tensor | None,
+        padding_mask: Tensor | None,
+        on_dispatch: Callback | None,
+        on_combine: Callback | None,
+    ) -> Tensor:
         if self.num_chunks > 1:
             return self._start(x, topk_idx, topk_weights, padding_mask, on_dispatch, on_combine)()()
         weight = self._sample_weight()
@@ -304,13 +311,13 @@ class EPMoELayer(nn.Module):
             weight, x, topk_idx, topk_weights, mask, on_dispatch=on_dispatch, on_combine=on_combine
         )
         if problem is not None:
-            token, weights = self._stand_ins(x, topk_weights)
+            token, weights = refusal.stand_ins(self, x, topk_weights)
             refused = token, lambda: dispatcher._start_refused(problem, token, weights)
             return pipeline.start(
                 dispatcher,
                 [refused] * self.num_chunks,
                 self._run_experts,
-                lambda y: self._refused_output(y, x, token, weights),
+                lambda y: refusal.output(self, y, x, token, weights),
             )
 
         tokens, padding = x.reshape(-1, self.hidden_size), None
@@ -379,35 +386,8 @@ class EPMoELayer(nn.Module):
         return experts(got), got.plan, None
 
     def _refuse(self, problem: str, x: Any, topk_weights: Any) -> Tensor:
-        """Raise on every rank. Where the host does not wait, give NaN and leave that to check().
-
-        The other ranks then carry on, so this one takes part in all their transfers, backward too.
-        """
-        token, weights = self._stand_ins(x, topk_weights)
+        """Raise on every rank. Where the host does not wait, give NaN and leave that to check()."""
+        token, weights = refusal.stand_ins(self, x, topk_weights)
         got = self.dispatcher._start_refused(problem, token, weights)()
         y = self.dispatcher.combine(*self._run_experts(got, token))
-        return self._refused_output(y, x, token, weights)
-
-    def _stand_ins(self, x: Any, topk_weights: Any) -> tuple[Tensor, Tensor]:
-        """One token and its route weights, for a refused call."""
-        weight = self._sample_weight()
-        dtype = arguments.compute_dtype(weight)
-        token = _stand_in(x, (1, self.hidden_size), weight, dtype)
-        if topk_weights is None:
-            return token, self.router(token).topk_weights
-        return token, _stand_in(topk_weights, (1, self.top_k), weight, dtype)
-
-    def _refused_output(self, y: Tensor, x: Any, token: Tensor, weights: Tensor) -> Tensor:
-        # A refused dispatch gives its inputs no gradient, and DDP would wait for theirs.
-        nan = y.sum() + (token.sum() + weights.sum()).to(token.dtype)
-        if self.shared_expert is not None:
-            nan = nan + self.shared_expert(token).sum()
-        return nan.expand(x.shape if isinstance(x, Tensor) and not x.is_nested else ()).clone()
-
-
-def _stand_in(argument: Any, shape: tuple[int, ...], like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Zeros in place of an unusable argument, through which backward still reaches its makers."""
-    zeros = like.new_zeros(shape, dtype=dtype)
-    if type(argument) in (Tensor, nn.Parameter) and argument.requires_grad:
-        return zeros + 0 * argument.sum().to(like.device, dtype)
-    return zeros
+        return refusal.output(self, y, x, token, weights)

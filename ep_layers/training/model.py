@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
 from ep_layers.modules.arguments import require_coefficient
-from ep_layers.modules.layer import EPMoELayer, live_layers
+from ep_layers.modules.layer import EPMoELayer
+from ep_layers.modules.registry import live_layers
 
 
 def layers_of(model: nn.Module) -> dict[str, EPMoELayer]:
