@@ -169,7 +169,9 @@ class Overlap:
             with torch.no_grad():
                 check_close(f"{name}, {way}", real(together), real(apart), "the lone call")
             del apart, together
-        times = self._medians(operations)
+        # A transfer alone draws little power, which would raise the clock for whatever came next.
+        light = {f"{way} {name}": operations.pop(f"{way} {name}") for way, name in pairs}
+        times = self._medians(light) | self._medians(operations)
         dispatcher.check()
         return [
             {
