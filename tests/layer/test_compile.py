@@ -117,7 +117,10 @@ def test_inductor_keeps_every_transfer_in_order(device):
     want, want_calls = traced(block(eager), eager, x)
     assert [count for name, count in got_calls if name == "DISPATCH"] == [3, 5, 7, 9, 9]
     assert got_calls == want_calls
-    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
+    assert got.keys() == want.keys()
+    for name, value in want.items():
+        # Gradients reach 1e5 here, so a small element carries the rounding of far larger terms.
+        torch.testing.assert_close(got[name], value, rtol=0, atol=1e-5 * float(value.abs().max()))
 
 
 @pytest.mark.parametrize("device", DEVICES)
