@@ -19,6 +19,11 @@ from ep_layers.transport.base import QUANTIZATIONS, Options, Transport
 from ep_layers.transport.header import DTYPES, MAX_ROWS, STAYS_FP8, Header
 
 MAX_ROW_BYTES = 2**30
+CHOICES = {
+    "mode": ("normal", "low_latency"),
+    "transport": ("auto", "peer", "forwarding", "collective"),
+    "quantization": tuple(QUANTIZATIONS),
+}
 
 # All that the checks of a call read from a tensor. Calls that are alike in it are checked once.
 signature = operator.attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
@@ -46,9 +51,9 @@ def check_options(
     timeout: float | None,
 ) -> None:
     for name, value, allowed in (
-        ("mode", mode, ["normal", "low_latency"]),
-        ("transport", transport, ["auto", "peer", "forwarding", "collective"]),
-        ("quantization", quantization, [None, *QUANTIZATIONS]),
+        ("mode", mode, CHOICES["mode"]),
+        ("transport", transport, CHOICES["transport"]),
+        ("quantization", quantization, [None, *CHOICES["quantization"]]),
         ("dequantize", dequantize, [True, False]),
     ):
         if value not in allowed:

@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 import functools
-import typing
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
+from ep_layers.arguments import CHOICES
 from ep_layers.integrations.megatron import swap
 from ep_layers.integrations.megatron.options import SWITCH, field_name, flag_name, option_types
 
@@ -16,10 +16,9 @@ def _truth(word: str) -> bool:
     return word.lower() == "true"
 
 
-def _conversion(kind: Any) -> dict[str, Any]:
-    if typing.get_origin(kind) is Literal:
-        choices = typing.get_args(kind)
-        return {"type": type(choices[0]), "choices": choices}
+def _conversion(name: str, kind: Any) -> dict[str, Any]:
+    if name in CHOICES:
+        return {"choices": CHOICES[name]}
     if kind is bool:
         return {"type": _truth, "metavar": "{true,false}"}
     return {"type": kind, "metavar": kind.__name__.upper()}
@@ -46,7 +45,7 @@ def define(parser: argparse.ArgumentParser, action: Any = "store_true", **switch
         group.add_argument(
             flag_name(field_name(name)),
             help=f"The `{name}` option of ep_layers.Dispatcher.",
-            **_conversion(kind),
+            **_conversion(name, kind),
         )
 
 
