@@ -23,6 +23,8 @@ from transformer import HEAD_SIZE, Transformer, rotate
 
 import ep_layers as ep
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
 
 def parse_arguments(argv=None):
     parser = argparse.ArgumentParser(
@@ -33,7 +35,7 @@ def parse_arguments(argv=None):
     add("--prompt", action="append", metavar="TEXT", help="may be repeated ('The ')")
     add("--bytes", type=number(int, 1), default=160, metavar="N", help="to add to each (160)")
     add("--mode", choices=["low_latency", "normal"], default="low_latency", help="of the steps")
-    add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 on a GPU only")
+    add("--dtype", choices=list(DTYPES), help="default: bf16 on a GPU, else fp32")
     add("--quantization", choices=["fp8_block128", "fp8_block128_pow2"], help="of the steps")
     add("--transport", choices=TRANSPORTS, default="auto")
     add("--no-graph", action="store_true", help="launch each step's kernels one by one")
@@ -155,8 +157,8 @@ def decode(job, args):
     if not all(prompts):
         raise Refusal("a --prompt is empty; give it at least one character")
     model, length = load(job, args.checkpoint, args.transport)
-    dtype = args.dtype or ("bfloat16" if job.device.type == "cuda" else "float32")
-    model.to(getattr(torch, dtype))
+    dtype = args.dtype or ("bf16" if job.device.type == "cuda" else "fp32")
+    model.to(DTYPES[dtype])
 
     batch_size = -(-len(prompts) // job.size)
     mine = (prompts + [b""] * job.size)[job.rank * batch_size :][:batch_size]

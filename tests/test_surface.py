@@ -30,7 +30,7 @@ from ep_layers.tools import cli
 from ep_layers.tools.bench import report, sweep, verdict
 from ep_layers.tools.expect.model import Traffic
 from tests.examples.test_pretrain import TEXT, TINY, output
-from tests.tools.benches import QUICK, bench
+from tests.tools.benches import QUICK, bench, bench_on_rank
 from tests.tools.nodes import Node
 
 HERE = Path(__file__).parent
@@ -337,7 +337,8 @@ def our_buffer_as_rival(env):
 def test_the_keys_beside_deep_ep_are_as_listed(ranks):
     flags = "--against=deep_ep", "--no-collective", "--tokens=16", "--hidden=2048", "--sms=8"
     both = flags, ("--mode=low_latency", flags[0], *flags[2:])
-    reports = [bench(ranks, 2, *each, *QUICK, plant=our_buffer_as_rival) for each in both]
+    patient = ranks.within(180)  # Triton compiles the permute
+    reports = [bench(patient, 2, *each, *QUICK, plant=our_buffer_as_rival) for each in both]
     assert_adds("bench --json --against deep_ep", *reports)
 
 
@@ -348,13 +349,17 @@ def test_the_keys_of_forwarding_are_as_listed(ranks):
 
 
 @pytest.mark.backends("peer")
-def test_the_keys_beside_megatron_are_as_listed(ranks):
+def test_the_keys_beside_megatron_are_as_listed(ranks, tmp_path):
     for name in "megatron", "transformer_engine":
         if not importlib.util.find_spec(name):
             pytest.skip(f"no {name}")
-    flags = "--layer", "--shape=small", "--against=megatron", "--profile", *QUICK
-    with ranks.within(180).throwaway(1) as fresh:  # Megatron's state is the process's
-        assert_adds("bench --json --against megatron", bench(fresh, 1, *flags))
+    file = tmp_path / "report.json"  # libraries may print to stdout
+    sizes = "--shape=small", "--tokens=1024", "--hidden=512", "--width=256"
+    flags = "--layer", "--against=megatron", "--profile", "--output", file, *sizes, *QUICK
+    with ranks.within(300).throwaway(1) as fresh:  # Megatron's state is the process's
+        [(status, out)] = fresh.run(bench_on_rank, 1, flags)
+    assert status == 0, out
+    assert_adds("bench --json --against megatron", json.loads(file.read_text()))
 
 
 def test_stored_recordings_open(tmp_path):

@@ -77,7 +77,7 @@ def learnt():
 
 
 def test_low_latency_steps_write_what_normal_ones_do_in_fp32(ranks, checkpoint):
-    arguments = [checkpoint, *ARGUMENTS, "--dtype=float32"]
+    arguments = [checkpoint, *ARGUMENTS, "--dtype=fp32"]
     heading, texts, modes, _ = decoded(ranks, 4, *arguments, "--no-graph")  # one has no prompt
     _, normal_texts, normal_modes, _ = decoded(ranks, 4, *arguments, "--mode=normal")
     assert texts == normal_texts == learnt()
@@ -89,7 +89,7 @@ def test_low_latency_steps_write_what_normal_ones_do_in_fp32(ranks, checkpoint):
 @pytest.mark.backends("peer")
 @pytest.mark.parametrize(
     "extra",
-    [[], ["--quantization=fp8_block128"], ["--dtype=float32"]],
+    [[], ["--quantization=fp8_block128"], ["--dtype=fp32"]],
     ids=["plain", "fp8", "fp32"],
 )
 def test_on_a_gpu_a_low_latency_step_is_one_graph(ranks, checkpoint, extra):

@@ -137,4 +137,4 @@ def test_forwarding_is_swept_and_traced():
     assert result["ep_layers"]["transport"] == "forwarding", out
     assert [row["sms"] for row in result["sweep"]["rows"]] == [2, 4], out
     for part in result["pipeline"]["dispatch"], result["pipeline"]["combine"]:
-        assert part["chunks"] == 4 and 0 <= part["hidden"] < 1, out
+        assert part["chunks"] == 4 and 0 <= part["hidden_fraction"] < 1, out

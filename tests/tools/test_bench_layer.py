@@ -24,7 +24,7 @@ CPU_TEAM = SimpleNamespace(
 def test_the_suite_runs_on_cpu(ranks, capsys):
     got = bench(ranks, 1, *FLAGS, "--tokens", 32, "--repeats", 3)
     [result] = got["results"]
-    assert (got["benchmark"], got["ranks"], got["ok"]) == ("layer", 1, True)
+    assert (got["benchmark"], got["num_ranks"], got["ok"]) == ("layer", 1, True)
     assert tuple(result["case"].values()) == ("small", 32, 64, 32, 8, 2, "bf16")
     training = result["training"]
     assert " ".join(training) == "bmm ep_layers unfused recompute even_routes skewed_routes"

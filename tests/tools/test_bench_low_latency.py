@@ -29,7 +29,7 @@ def test_the_suite_runs_on_cpu(ranks, capsys):
     assert sizes == [(1, 4, 8), (4, 4, 8), (4, 4, 32), (8, 8, 8), (16, 16, 8), (32, 32, 8)]
     for result in results:
         ours, normal = result["ep_layers"], result["normal"]
-        assert len(result["diagnosis"]["ranks"]) == 2 and ours["dispatch_nvlink_bytes"] > 0
+        assert len(result["diagnosis"]["per_rank"]) == 2 and ours["dispatch_nvlink_bytes"] > 0
         for name in OPERATIONS:
             assert ours[f"hooked_{name}_us"] > 0
             assert normal[f"{name}_over_ours"] == normal[f"{name}_us"] / ours[f"{name}_us"]

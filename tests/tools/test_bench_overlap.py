@@ -10,8 +10,8 @@ def test_it_runs_on_cpu(ranks, capsys):
     got = bench(ranks, 2, "--overlap", "--tokens", 24, "--chunks", 3, *QUICK)
     capsys.readouterr()
     [result] = got["results"]
-    assert (got["benchmark"], got["ranks"], got["ok"]) == ("overlap", 2, True)
-    rows = result["sweep"]["rows"]
+    assert (got["benchmark"], got["num_ranks"], got["ok"]) == ("overlap", 2, True)
+    rows = result["overlap"]["rows"]
     assert [(row["pass"], row["transfer"]) for row in rows] == [
         (way, name) for way in ("forward", "backward") for name in ("dispatch", "combine")
     ]

@@ -50,7 +50,7 @@ def test_a_recording_is_replayed_across_nodes_and_drawn(ranks, tmp_path):
             assert count <= rows * num_tokens < 1.1 * count
     assert [node["ranks"] for node in diagnosis["nodes"]] == [[0, 1], [2, 3]]
     assert len(diagnosis["links"]) == 8
-    for rank in diagnosis["ranks"]:
+    for rank in diagnosis["per_rank"]:
         assert min(*rank["dispatch"].values(), *rank["combine"].values()) > 0
     assert [(c["kind"], c["ranks"]) for c in diagnosis["causes"]] == [("skewed_routing", [2])]
 
@@ -64,7 +64,7 @@ def test_a_recording_is_replayed_across_nodes_and_drawn(ranks, tmp_path):
     result["sweep"] = {"rows": rows, "best_sms": 8}
     assert "Set num_sms=8" in text_of(got)
     dispatch, _, matrix, sweep, _ = draw(got).subfigs[0].axes
-    waits = [rank["dispatch"]["wait_us"] for rank in diagnosis["ranks"]]
+    waits = [rank["dispatch"]["wait_us"] for rank in diagnosis["per_rank"]]
     assert [bar.get_height() for bar in dispatch.containers[1]] == pytest.approx(waits)
     assert matrix.images[0].get_array().tolist() == diagnosis["traffic"]
     assert list(sweep.lines[0].get_ydata()) == [20, 10]

@@ -205,7 +205,7 @@ def test_sound_ranks_under_slurm_pass_and_no_one_is_blamed(slurm_step):
         slurm_step(0, 2)
         report = json.loads(python(*command)[0])
         assert (second.communicate(timeout=60)[0], second.returncode) == ("", 0)
-    assert (report["ok"], report["ranks"], report["transfer"]) == (True, 2, "passed")
+    assert (report["ok"], report["num_ranks"], report["transfer"]) == (True, 2, "passed")
     assert report["transport"]["name"] == "forwarding"
     assert {f["code"] for f in report["findings"]}.isdisjoint({"ranks_differ", "rank_missing"})
 

@@ -71,7 +71,7 @@ class Explainer:
         return {
             "steps": num_steps,
             "nodes": [{"host": team.hosts[node[0]], "ranks": node} for node in nodes],
-            "ranks": [
+            "per_rank": [
                 {"rows": count} | {name: _medians(own, name) for name in OPERATIONS}
                 for count, own in zip(rows, ranks, strict=True)
             ],

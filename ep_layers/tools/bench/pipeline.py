@@ -68,7 +68,7 @@ def _read_trace(team: Team, events: Any, stats: dict[str, Any]) -> Figures:
             own[name] = {
                 "chunks": len(inner) / _CALLS,
                 "inner_us": moving_us / _CALLS,
-                "hidden": hidden_share(inner, network, moving_us),
+                "hidden_fraction": hidden_share(inner, network, moving_us),
             }
     ranks = [figures for figures in team.gather(own) if len(figures) == len(OPERATIONS)]
     if not ranks:

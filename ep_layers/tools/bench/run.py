@@ -290,7 +290,7 @@ def _run_overlap(args: argparse.Namespace, timer: Timer, recorder: Recorder) -> 
         return Overlap(case, timer, args.transport, args.timeout)
 
     measurements = {
-        "sweep": lambda case: overlap(case).sweep(counts),
+        "overlap": lambda case: overlap(case).sweep(counts),
         "late_peer": lambda case: overlap(case).late_peer(middle),
         "host": lambda case: overlap(case).host(),
         "chunks": lambda case: overlap(case).chunks(args.chunks or [2], middle),

@@ -162,6 +162,6 @@ def merge(
         findings,
         software=offers[min(offers)]["software"],
         transport=chosen and {"name": chosen["name"], "reason": chosen["reason"]},
-        ranks=size,
+        num_ranks=size,
         transfer="passed" if passed else "failed" if outcomes else "skipped",
     )

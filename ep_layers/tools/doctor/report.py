@@ -39,7 +39,7 @@ def new_report(machines: list[dict[str, Any]], findings: list[Finding], **known:
     return {
         "version": VERSION,
         "ok": not any(finding.severity == "error" for finding in findings),
-        **dict.fromkeys(["software", "transport", "ranks", "transfer"]),
+        **dict.fromkeys(["software", "transport", "num_ranks", "transfer"]),
         **known,
         "machines": machines,
         "findings": [
@@ -78,10 +78,10 @@ def _summary(report: Report) -> list[str]:
         versions = ", ".join(f"{name} {software[name.lower()] or 'none'}" for name in names)
         rows += [["Build", build], ["Versions", versions]]
     if transport := report["transport"]:
-        when = "" if report["ranks"] else " (predicted for one rank per GPU)"
+        when = "" if report["num_ranks"] else " (predicted for one rank per GPU)"
         rows.append(["Transport", f"{transport['name']}: {transport['reason']}{when}"])
-    if report["ranks"]:
-        rows += [["Ranks", str(report["ranks"])], ["Transfer", _TRANSFERS[report["transfer"]]]]
+    if report["num_ranks"]:
+        rows += [["Ranks", str(report["num_ranks"])], ["Transfer", _TRANSFERS[report["transfer"]]]]
     return table(rows)
 
 

@@ -20,7 +20,7 @@ def new_report(benchmark: str, hardware: str, num_ranks: int, results: list[Resu
         "version": VERSION,
         "benchmark": benchmark,
         "hardware": hardware,
-        "ranks": num_ranks,
+        "num_ranks": num_ranks,
         "torch": str(torch.__version__),
         "ok": False,
         "results": results,

@@ -28,7 +28,7 @@ def summarize(name: str, figures: Figures) -> str:
     if name == "sweep":
         return f"num_sms={figures['best_sms']}"
     return "; ".join(
-        f"{operation} hides {part['hidden']:.0%} of {part['inner_us']:.0f} us "
+        f"{operation} hides {part['hidden_fraction']:.0%} of {part['inner_us']:.0f} us "
         f"in {part['chunks']:.0f} chunk(s)"
         for operation, part in figures.items()
     )
@@ -73,14 +73,14 @@ def _print_ranks(page: Page, figures: Figures) -> None:
     blamed = {rank for cause in figures["causes"] for rank in cause["ranks"]}
 
     def row(label: str, ranks: Sequence[int]) -> dict[str, str]:
-        own = [figures["ranks"][rank] for rank in ranks]
+        own = [figures["per_rank"][rank] for rank in ranks]
         cells = {"": label, "rows": _span([each["rows"] for each in own])}
         for name in OPERATIONS:
             for key, part in _PARTS.items():
                 cells[f"{name}\n{part}"] = _span([each[name][key] for each in own])
         return cells
 
-    rows, lists_all = [], len(figures["ranks"]) <= _MAX_LISTED_RANKS
+    rows, lists_all = [], len(figures["per_rank"]) <= _MAX_LISTED_RANKS
     for number, node in enumerate(figures["nodes"]):
         label = f"node {number} on {node['host']}"
         rows.append({"": label} if lists_all else row(label, node["ranks"]))

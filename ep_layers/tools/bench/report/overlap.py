@@ -14,9 +14,9 @@ from ep_layers.tools.bench.report.common import (
 
 def add_ratios(report: Report) -> None:
     for result in report["results"]:
-        for row in measured(result, "sweep").get("rows", []):
+        for row in measured(result, "overlap").get("rows", []):
             apart = row["compute_us"], row["communication_us"]
-            row["hidden"] = (sum(apart) - row["both_us"]) / min(apart)
+            row["hidden_fraction"] = (sum(apart) - row["both_us"]) / min(apart)
             row["over_all_sms"] = row["both_us"] / row["all_sms_us"]
         for row in measured(result, "late_peer").values():
             row["over_longer"] = row["both_us"] / max(row["compute_us"], row["late_us"])
@@ -32,8 +32,8 @@ def describe_case(result: Result) -> str:
 
 def summarize(name: str, result: Result) -> str:
     figures = result[name]
-    if name == "sweep":
-        hidden = [row["hidden"] for row in figures["rows"]]
+    if name == "overlap":
+        hidden = [row["hidden_fraction"] for row in figures["rows"]]
         return f"{min(hidden):.0%} to {max(hidden):.0%} hidden"
     if name == "late_peer":
         return ", ".join(f"{mode} {row['both_us']:.0f} us" for mode, row in figures.items())
@@ -48,7 +48,7 @@ def print_results(page: Page, report: Report) -> None:
     for result in report["results"]:
         page.table(describe_case(result), [])
         for name, heading, rows in (
-            ("sweep", "The experts beside a transfer", _sweep_rows),
+            ("overlap", "The experts beside a transfer", _overlap_rows),
             ("late_peer", "A late peer, and work before the hook", _late_rows),
             ("host", "The host's time", _host_rows),
             ("chunks", "A training step in chunks", _chunk_rows),
@@ -59,14 +59,14 @@ def print_results(page: Page, report: Report) -> None:
                 page.table(f"{heading}: {problem(result[name])}", [])
 
 
-def _sweep_rows(figures: Figures) -> list[dict[str, str]]:
+def _overlap_rows(figures: Figures) -> list[dict[str, str]]:
     return [
         {
             "": f"{row['transfer']}, {row['pass']}",
             "SMs": f"{row['sms']} + {row['expert_sms']}" if row["sms"] else "",
             "compute on all SMs": f"{row['all_sms_us']:.0f}",
             **{key: f"{row[f'{key}_us']:.0f}" for key in ("compute", "communication", "both")},
-            "hidden": f"{row['hidden']:.0%}",
+            "hidden": f"{row['hidden_fraction']:.0%}",
             "both / all SMs": f"{row['over_all_sms']:.2f}",
             **({"timed": "with the host"} if row["host_bound"] else {}),
         }

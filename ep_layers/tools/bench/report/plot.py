@@ -69,7 +69,7 @@ def draw(report: Report) -> Any:
 
 
 def _draw_times(axes: Any, diagnosis: Figures, operation: str) -> None:
-    ranks = diagnosis["ranks"]
+    ranks = diagnosis["per_rank"]
     bottoms = [0.0] * len(ranks)
     for key, (label, colour) in _PARTS.items():
         heights = [rank[operation][key] for rank in ranks]
