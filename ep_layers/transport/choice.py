@@ -39,11 +39,14 @@ def choose(meeting: Meeting, options: Options, device: torch.device, float64: bo
             raise Unusable("x is float64")
         level = logging.WARNING
         choice = chooser.best()
-        level = logging.INFO
+        if not (chooser.failures and choice.transport.name == "collective"):
+            level = logging.INFO
     except Unusable as obstacle:
         if asked not in ("auto", "collective"):
-            raise InvalidInput(f"transport={asked!r} cannot be used: {obstacle}") from None
+            reason = chooser.with_failures(str(obstacle))
+            raise InvalidInput(f"transport={asked!r} cannot be used: {reason}") from None
         choice = chooser.collective(str(obstacle))
+    choice = choice._replace(reason=chooser.with_failures(choice.reason))
     message = f"ep_layers uses the {choice.transport.name} transport: {choice.reason}"
     if message not in group.announced:
         group.announced.add(message)
@@ -72,9 +75,11 @@ class _Chooser:
         self._group = meeting.group
         held = {kind: t.number for (kind, on), t in self._group.transports.items() if on == device}
         self._held = meeting.exchange(held, options.timeout)
-        self._nodes: Nodes | None = None
+        self._nodes: Nodes | None = None  # by which the collective transport counts its bytes
+        self.failures: list[str] = []  # of larger nodes than those tried last
 
     def best(self) -> Choice:
+        """Every failure is common to the ranks, so all of them try the same nodes in turn."""
         options, unmappable = self._options, self._group.unmappable
         found = topology.survey(self._meeting, self._device, options.timeout)
         topology.require_kernels(found.gpus)
@@ -83,18 +88,24 @@ class _Chooser:
             if ranks_per_node is not None and ranks_per_node < self._group.size:
                 raise Unusable(f"it serves one node, and ranks_per_node is {ranks_per_node}")
             ranks_per_node = self._group.size
-        failures: list[str] = []
         for nodes in topology.possible_nodes(found, ranks_per_node):
-            self._nodes, key = nodes, repr(nodes)
+            # A domain that is only uneven or too large still has NVLink.
+            if self._nodes is None or repr(self._nodes) in unmappable:
+                self._nodes = nodes
+            key = repr(nodes)
             try:
                 if options.transport != "auto" or key not in unmappable:
                     return self._on(nodes, found.gpus)
             except CannotMap as error:
                 unmappable[key] = str(error)
             except Unusable as error:
-                raise Unusable("; ".join([*failures, str(error)])) from None
-            failures.append(unmappable[key])
-        raise Unusable("; ".join(failures))
+                self.failures.append(str(error))
+                continue
+            self.failures.append(unmappable[key])
+        raise Unusable(self.failures.pop())
+
+    def with_failures(self, reason: str) -> str:
+        return reason + "".join(f" (with larger nodes, {each})" for each in self.failures)
 
     def collective(self, reason: str) -> Choice:
         transport = self._shared(

@@ -1,12 +1,15 @@
 """How nodes are found, and which transport follows from them."""
 
+import contextlib
 import logging
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 import ep_layers as ep
-from ep_layers.transport import topology
+from ep_layers.transport import choice, topology
 from tests.dispatcher.trip import LOW_LATENCY, Trip, caught, make_dispatcher
 from tests.reference import Case, World
 
@@ -105,3 +108,61 @@ def test_detected_nodes_need_not_be_runs_of_ranks(ranks, monkeypatch, hosts, nod
     results, *found = zip(*ranks.run(_on_hosts, 4, case, hosts), strict=True)
     assert found == [("forwarding",) * 4, (nodes,) * 4]
     World(case, 4).compare(results)
+
+
+@contextlib.contextmanager
+def _fake_gpus(hosts, domains):
+    """One letter a rank for each. The kernels take nodes of 3 ranks."""
+    gpus = [{"domain": each, "obstacle": None, "unlinked": [], "unread": None} for each in domains]
+    limits = SimpleNamespace(MAX_RANKS=3, MAX_EXPERTS=64, MAX_PUSHED_EXPERTS=64)
+    with (
+        mock.patch.object(topology, "survey", return_value=topology.Survey(hosts, gpus)),
+        mock.patch.object(topology, "kernels", SimpleNamespace(extension=lambda: limits)),
+        mock.patch.object(choice.ForwardingTransport, "map_node"),
+    ):
+        yield
+
+
+def _on_one_large_domain(env, case):
+    with _fake_gpus("aabb", "xxxx"):
+        dispatcher = make_dispatcher(env, case, transport="forwarding")
+        return Trip(env, case, dispatcher).run().result(), dispatcher._link.nodes
+
+
+@pytest.mark.backends("cpu")
+def test_all_ranks_forward_between_the_hosts_of_too_large_a_domain(ranks, monkeypatch):
+    monkeypatch.setattr(World, "num_hops", 3)
+    results, nodes = zip(*ranks.run(_on_one_large_domain, 4, Case()), strict=True)
+    assert nodes == ([[0, 1], [2, 3]],) * 4
+    World(Case(), 4).compare(results)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "domains", "mode", "transport", "sizes", "reasons"),
+    [
+        ("aabbcc", "xxxxyy", "normal", "forwarding", [2, 2, 2], ["3 nodes of 2", "with 4, 2 "]),
+        ("aabb", "xxxx", "normal", "forwarding", [2, 2], ["2 nodes of 2", "has 4 ranks"]),
+        ("aaab", "xxxx", "normal", "collective", [4], ["with 3, 1 ", "has 4 ranks"]),
+        ("aabb", "xxxx", "low_latency", "collective", [4], ["spans 2 nodes", "has 4 ranks"]),
+    ],
+    ids=["uneven", "large", "neither", "low_latency"],
+)
+def test_auto_tries_the_hosts_of_an_unusable_domain(
+    caplog, hosts, domains, mode, transport, sizes, reasons
+):
+    group = SimpleNamespace(rank=0, size=len(hosts), transports={}, unmappable={}, announced=set())
+    meeting = SimpleNamespace(group=group, exchange=lambda value, _: [value] * group.size)
+    options = SimpleNamespace(
+        transport="auto", mode=mode, num_experts=12, ranks_per_node=None, timeout=1
+    )
+    with (
+        _fake_gpus(hosts, domains),
+        mock.patch.object(choice.ForwardingTransport, "__init__", return_value=None),
+        mock.patch.object(choice.CollectiveTransport, "__init__", return_value=None),
+        caplog.at_level(logging.INFO, "ep_layers"),
+    ):
+        chosen = choice.choose(meeting, options, torch.device("cuda", 0), float64=False)
+    assert (chosen.transport.name, list(map(len, chosen.nodes))) == (transport, sizes)
+    [record] = caplog.records
+    assert record.levelno == (logging.WARNING if transport == "collective" else logging.INFO)
+    assert all(reason in record.message for reason in reasons), record.message
