@@ -40,3 +40,14 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="where the ranks run (default: on GPUs if there are any)",
     )
+
+
+def add_timeout_argument(add: Callable[..., object]) -> None:
+    """`add` is the `add_argument` of a parser or a group."""
+    add(
+        "--timeout",
+        type=int_up_to(86400),
+        default=60,
+        metavar="SECONDS",
+        help="how long to wait for a rank (default: 60)",
+    )

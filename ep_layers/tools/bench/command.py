@@ -7,7 +7,12 @@ import tempfile
 from pathlib import Path
 
 from ep_layers.errors import InvalidInput
-from ep_layers.tools.arguments import TRANSPORTS, add_device_argument, int_up_to, positive_int
+from ep_layers.tools.arguments import (
+    TRANSPORTS,
+    add_device_argument,
+    add_timeout_argument,
+    positive_int,
+)
 from ep_layers.tools.bench import replay
 from ep_layers.tools.bench.cases import DTYPES, LAYER_SHAPES, QUANTIZATIONS, list_cases
 from ep_layers.tools.bench.report import present
@@ -93,13 +98,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="calls per repeat (default: about 50 ms of them)",
     )
     add("--repeats", type=positive_int, default=5, metavar="N", help="default: 5")
-    add(
-        "--timeout",
-        type=int_up_to(86400),
-        default=60,
-        metavar="SECONDS",
-        help="how long to wait for a rank (default: 60)",
-    )
+    add_timeout_argument(add)
 
     parser.add_argument_group("with --mode low_latency").add_argument(
         "--max-tokens",

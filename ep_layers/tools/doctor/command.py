@@ -4,7 +4,7 @@ import argparse
 import os
 
 from ep_layers.errors import InvalidInput
-from ep_layers.tools.arguments import TRANSPORTS, int_up_to, positive_int
+from ep_layers.tools.arguments import TRANSPORTS, add_timeout_argument, positive_int
 from ep_layers.tools.doctor.checks import check
 from ep_layers.tools.doctor.compare import compare_machines
 from ep_layers.tools.doctor.paste import read_paste
@@ -38,13 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="that of the checked transfer (default: auto)",
     )
     add("--ranks-per-node", type=positive_int, metavar="N", help="as for the Dispatcher")
-    add(
-        "--timeout",
-        type=int_up_to(86400),
-        default=60,
-        metavar="SECONDS",
-        help="how long to wait for a rank (default: 60)",
-    )
+    add_timeout_argument(add)
 
 
 def run(args: argparse.Namespace) -> int:
