@@ -13,10 +13,21 @@ def extension() -> Any:
 
 
 @functools.cache
+def _load(device: torch.device) -> int:
+    """Only success is remembered, since memory may be freed."""
+    return extension().load_kernels(device.index)
+
+
+def _lack_of_memory(error: Exception) -> str | None:
+    if "out of memory" not in str(error):
+        return None
+    return "the GPU has no memory left to load the kernels; free some, and make a new Dispatcher"
+
+
 def load(device: torch.device) -> str | None:
     """Load the kernels on `device`. Returns what is missing, if they cannot run there."""
     try:
-        extension().load_kernels(device.index)
+        _load(device)
     except ImportError as error:
         return (
             f"the CUDA extension is missing ({error}); put nvcc 12.4 or later on PATH, or set "
@@ -24,7 +35,7 @@ def load(device: torch.device) -> str | None:
         )
     except RuntimeError as error:
         major, minor = torch.cuda.get_device_capability(device)
-        return (
+        return _lack_of_memory(error) or (
             f"the CUDA extension cannot run on this GPU ({error}); it needs sm_80 or later, a "
             f"build with TORCH_CUDA_ARCH_LIST={major}.{minor}, and a driver as new as its nvcc"
         )
@@ -37,13 +48,12 @@ def nvshmem_extension() -> Any:
     return importlib.import_module("ep_layers._nvshmem")
 
 
-@functools.cache
 def load_nvshmem(device: torch.device) -> str | None:
     """As `load`, for the second extension, once the first one has loaded."""
     try:
-        nvshmem_extension().load_kernels(device.index, extension().load_kernels(device.index))
+        nvshmem_extension().load_kernels(device.index, _load(device))
     except (ImportError, RuntimeError) as error:
-        return (
+        return _lack_of_memory(error) or (
             f"the NVSHMEM extension cannot be loaded ({error}); install ep_layers again for this "
             "GPU, with EP_LAYERS_EXPERIMENTAL_NVSHMEM=1 and a PyTorch that comes with NVSHMEM"
         )

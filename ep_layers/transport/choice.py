@@ -34,7 +34,7 @@ def choose(meeting: Meeting, options: Options, device: torch.device, float64: bo
             raise Unusable("it was asked for")
         if device.type == "cpu" and asked != "forwarding":
             if asked == "peer" or (options.ranks_per_node or group.size) >= group.size:
-                raise Unusable("x is on the CPU")
+                raise Unusable("the tensors are on the CPU")
         elif device.type == "cuda" and float64:
             raise Unusable("x is float64")
         level = logging.WARNING

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import ep_layers as ep
+from ep_layers import kernels
 from ep_layers.transport import choice, topology
 from tests.dispatcher.trip import LOW_LATENCY, Trip, caught, make_dispatcher
 from tests.reference import Case, World
@@ -35,6 +36,19 @@ def test_an_nvlink_domain_or_a_machine_of_containers_is_tried_before_its_hosts()
 def test_a_host_splits_into_its_nvlink_islands():
     bridged = {0: [2, 3], 1: [2, 3], 2: [0, 1], 3: [0, 1]}
     assert _nodes([0] * 4, unlinked=bridged) == [[[0, 1], [2, 3]]]
+
+
+def test_a_full_gpu_is_not_taken_for_a_wrong_build_and_is_tried_again():
+    failures = [RuntimeError(f"loading: {why}") for why in ("out of memory", "no kernel image")]
+    native = SimpleNamespace(load_kernels=mock.Mock(side_effect=[*failures, 0]))
+    with (
+        mock.patch.object(kernels, "extension", return_value=native),
+        mock.patch("torch.cuda.get_device_capability", return_value=(8, 9)),
+    ):
+        full, wrong, loaded = (kernels.load(torch.device("cuda", 100)) for _ in range(3))
+    assert "free some" in full and "TORCH_CUDA_ARCH_LIST" not in full
+    assert "TORCH_CUDA_ARCH_LIST=8.9" in wrong
+    assert loaded is None
 
 
 def test_one_missing_link_or_an_unreadable_state_is_named():
