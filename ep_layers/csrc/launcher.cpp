@@ -130,9 +130,6 @@ Launcher::Launcher(bool low_latency, int device, uintptr_t stream, int rank, int
   DeviceGuard guard(device);
   check(cudaMemsetAsync(channel_.own(), 0, sizeof(Control), stream_), "clearing the control block");
   check(cudaStreamSynchronize(stream_), "clearing the control block");
-  int kilohertz;
-  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, device), "reading the clock rate");
-  channel_.ns_per_1024_cycles = 1'024'000'000 / kilohertz;
   check(cudaStreamGetPriority(stream_, &priority_), "reading a stream's priority");
   for (cudaEvent_t* event : {&ready_, &last_eager_}) {
     check(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "making an event");

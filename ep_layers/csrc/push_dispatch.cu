@@ -124,13 +124,13 @@ __device__ void place_rows(const DispatchArgs& args, const Slot& slot, int num_v
           rows + (visit.rank * op.header.slot_tokens + visit.token) * op.header.wire_bytes();
       // With a warp to spare for every piece, do not wait to learn whether this one is needed.
       bool loaded = num_items <= stride;
-      if (loaded) piece.load_wire(wire, item % per_row);
+      if (loaded) piece.template load_wire<kLastUse>(wire, item % per_row);
       RankSet seen = {};
 #pragma unroll 1
       for (int first = 0; first < op.plan.top_k; first += 32) {
         const int row = find_row(index, first + lane_idx(), item % per_row == 0, seen);
         uint32_t lanes = __ballot_sync(kAllLanes, row >= 0);
-        if (lanes && !loaded) piece.load_wire(wire, item % per_row);
+        if (lanes && !loaded) piece.template load_wire<kLastUse>(wire, item % per_row);
         loaded |= lanes != 0;
 #pragma unroll 1
         for (; lanes; lanes &= lanes - 1) {

@@ -180,8 +180,7 @@ struct Channel {
   uint64_t timeout_ns;
   int rank, num_ranks;
   int buffer_bytes;  // shared memory per warp; 0 where rows move by vector loads
-  int ns_per_1024_cycles;
-  Tally* tally;  // or null
+  Tally* tally;      // or null
 
   __host__ __device__ Control* control(int r) const {
     return reinterpret_cast<Control*>(controls + r * control_stride);

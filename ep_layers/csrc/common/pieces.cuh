@@ -21,12 +21,13 @@ class PlainPiece {
 
   __device__ void load_input(const char* row, int piece) { load_wire(row, piece); }
 
+  template <Use kUse = kMayReuse>
   __device__ void load_wire(const char* row, int piece) {
     first_ = 32 * kUnroll * piece + lane_idx();
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const int index = min(first_ + 32 * u, num_vectors_ - 1);
-      vectors_[u] = __ldcg(reinterpret_cast<const Vector*>(row) + index);
+      vectors_[u] = load_row_part<kUse>(reinterpret_cast<const Vector*>(row) + index);
     }
   }
 
@@ -88,14 +89,15 @@ class Fp8Piece {
     }
   }
 
+  template <Use kUse = kMayReuse>
   __device__ void load_wire(const char* row, int piece) {
     first_ = 256 * kUnroll * piece + 8 * lane_idx();
     const float* scales = reinterpret_cast<const float*>(row + fp8_scales_offset(hidden_));
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const int at = min(column(u), (hidden_ - 1) / 8 * 8);
-      values_[u] = __ldcg(reinterpret_cast<const uint2*>(row + at));
-      scales_[u] = __ldcg(scales + at / 128);
+      values_[u] = load_row_part<kUse>(reinterpret_cast<const uint2*>(row + at));
+      scales_[u] = load_row_part<kUse>(scales + at / 128);
     }
   }
 
@@ -214,11 +216,12 @@ class StaysFp8Piece {
 
   __device__ int pieces_per_row() const { return values_.pieces_per_row(); }
 
+  template <Use kUse = kMayReuse>
   __device__ void load_wire(const char* row, int piece) {
-    values_.load_wire(row, piece);
+    values_.template load_wire<kUse>(row, piece);
     index_ = lane_idx() < kNumScales ? piece * kNumScales + lane_idx() : num_scales_;
     if (index_ < num_scales_)
-      scale_ = __ldcg(reinterpret_cast<const float*>(row + hidden_) + index_);
+      scale_ = load_row_part<kUse>(reinterpret_cast<const float*>(row + hidden_) + index_);
   }
 
   __device__ void store_output(const Output& output, int64_t row) const {

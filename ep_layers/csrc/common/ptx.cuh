@@ -50,6 +50,15 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.L1 [%0];" ::"l"(address));
 }
 
+// Whether a load is its bytes' last. They then leave the L2 cache first, and rows that are still on
+// their way stay in it.
+enum Use { kMayReuse, kLastUse };
+
+template <Use kUse, typename T>
+__device__ T load_row_part(const T* address) {
+  return kUse == kLastUse ? __ldcs(address) : __ldcg(address);
+}
+
 __device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 __device__ inline void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
@@ -139,13 +148,22 @@ __device__ inline bool barrier_try_wait(uint64_t* barrier, uint32_t parity) {
   return done;
 }
 
-__device__ inline void bulk_load(void* shared, const void* global, uint32_t bytes,
-                                 uint64_t* barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(barrier))
-      : "memory");
+template <Use kUse>
+__device__ void bulk_load(void* shared, const void* global, uint32_t bytes, uint64_t* barrier) {
+  if constexpr (kUse == kLastUse) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(shared_address(barrier))
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(shared_address(barrier))
+        : "memory");
+  }
 }
 
 __device__ inline void bulk_store(void* global, const void* shared, uint32_t bytes) {

@@ -53,11 +53,12 @@ class Buffer {
   __device__ char* data() const { return data_; }
 
   // All lanes call this, each with its own piece or with 0 bytes.
+  template <Use kUse = kMayReuse>
   __device__ void start_load(int offset, const char* source, int bytes) {
     bulk_wait_read();
     __syncwarp();  // no lane and no bulk store still reads the buffer
     barrier_arrive(barrier_, bytes);
-    if (bytes > 0) bulk_load(data_ + offset, source, bytes, barrier_);
+    if (bytes > 0) bulk_load<kUse>(data_ + offset, source, bytes, barrier_);
   }
 
   // Waits for memory, not for a peer, so it needs no deadline.

@@ -70,6 +70,7 @@ __device__ inline int items_per_ticket(int64_t num_items, int most) {
 // is ready. The flag lies in the reader's memory and has this one writer.
 __device__ inline void signal_all(const Channel& channel, FlagArray flags, uint64_t sequence) {
   __syncwarp();
+#pragma unroll 1
   for (int r = lane_idx(); r < channel.num_ranks; r += 32) {
     if (is_far(channel, r)) continue;
     store_release_system(flags_in(control_for(channel, r), flags, sequence) + channel.rank,
@@ -96,6 +97,7 @@ __device__ inline void give_up(const Channel& channel, uint64_t sequence, const 
   bool first = false;
   if (lane_idx() == 0) first = atomicExch(&channel.own()->gave_up, 1u) == 0;
   if (!__shfl_sync(kAllLanes, first, 0)) return;
+#pragma unroll 1
   for (int r = lane_idx(); r <= channel.num_ranks; r += 32) {
     Notice* notice = r < channel.num_ranks ? &control_for(channel, r)->notices[part_for(channel, r)]
                                            : &channel.mailbox->notice;
@@ -108,8 +110,7 @@ __device__ inline void give_up(const Channel& channel, uint64_t sequence, const 
 
 // For one warp: waits until every rank has signalled `flags` in this operation, which makes what
 // they published visible. False if the deadline passes, a rank gives up or the host aborts.
-template <Clock kClock = kGlobalTimer>
-__device__ bool wait_for_all(const Channel& channel, FlagArray flags, uint64_t sequence) {
+__device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uint64_t sequence) {
   constexpr int kEagerPolls = 1024;  // then start the deadline, poll slowly and ask the host too
   Control* own = channel.own();
   // Only the leader waits for headers, but every block waits for data.
@@ -119,7 +120,7 @@ __device__ bool wait_for_all(const Channel& channel, FlagArray flags, uint64_t s
   int64_t sent_at = 0;
   uint64_t start = 0;
   for (int polls = 0;;) {
-    if (counts && own_is_late) sent_at = read_ns<kClock>(channel);
+    if (counts && own_is_late) sent_at = now_ns();
     own_is_late = false;
     int64_t waited = 0;
     if (polls == kEagerPolls) {
@@ -154,7 +155,7 @@ __device__ bool wait_for_all(const Channel& channel, FlagArray flags, uint64_t s
       if constexpr (kAcrossNodes) acquire_puts(&own->notices[notifier].from_sequence, 1);
       missing = own->notices[notifier].missing;
     } else if (!any_missing) {
-      if (counts && polls > 0) tally(channel, &Tally::wait_ns, read_ns<kClock>(channel) - sent_at);
+      if (counts && polls > 0) tally(channel, &Tally::wait_ns, now_ns() - sent_at);
       if constexpr (kAcrossNodes) acquire_puts(flags_in(own, flags, sequence), channel.num_ranks);
       return true;
     } else if (polls < kEagerPolls) {

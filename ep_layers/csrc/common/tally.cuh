@@ -11,28 +11,16 @@ __device__ inline void tally(const Channel& channel, int64_t Tally::* total, int
   if (channel.tally) add_relaxed_gpu(&(channel.tally->*total), amount);
 }
 
-// Low-latency calls start and stop in one block, and count its SM's cycles as if at the GPU's top
-// clock rate.
-enum Clock { kGlobalTimer, kCycles };
-
-template <Clock kClock>
-__device__ int64_t read_ns(const Channel& channel) {
-  if constexpr (kClock == kGlobalTimer) return now_ns();
-  return static_cast<uint64_t>(clock64()) * channel.ns_per_1024_cycles / 1024;
-}
-
 // For the whole grid, first of all. The time is taken off here and added by stop_clock.
-template <Clock kClock = kGlobalTimer>
-__device__ void start_clock(const Operation& op) {
+__device__ inline void start_clock(const Operation& op) {
   if (blockIdx.x != 0 || threadIdx.x != kNumThreads / 2) return;
-  tally(op.channel, &Tally::busy_ns, -read_ns<kClock>(op.channel));
+  tally(op.channel, &Tally::busy_ns, -now_ns());
   if (op.steps & kSend) tally(op.channel, &Tally::calls, 1);
 }
 
-// For one thread of the grid, last of all; with kCycles, a thread of block 0.
-template <Clock kClock = kGlobalTimer>
-__device__ void stop_clock(const Channel& channel) {
-  tally(channel, &Tally::busy_ns, read_ns<kClock>(channel));
+// For one thread of the grid, last of all.
+__device__ inline void stop_clock(const Channel& channel) {
+  tally(channel, &Tally::busy_ns, now_ns());
 }
 
 // For one warp: counts a row for each lane where it `crosses` a link.

@@ -49,30 +49,39 @@ __device__ void for_ranks_of_share(const Channel& channel, int share, SendTo sen
   }
 }
 
-// For the whole block. The sending half is cut into one share per block, and blocks take shares by
-// ticket, so that none waits for a peer while a share is left. The block that ends the last share
-// stores the flags, which publish the writes of all shares.
+// For the whole block. The sending half is cut into one share per block. The block that ends the
+// last share stores the flags, which publish the writes of all shares.
+//
+// In a launch that goes on to wait, blocks take shares `by_ticket`, so that none waits while a
+// share is left, and close_send must follow. Otherwise each block has the share of its own number.
 template <typename Send>
-__device__ Slot send_by_shares(const Channel& channel, uint64_t* saved_sequence, Send send) {
+__device__ Slot send_by_shares(const Operation& op, bool by_ticket, Send send) {
   __shared__ uint32_t next_share;
+  const Channel& channel = op.channel;
   Control* own = channel.own();
   Phase& phase = own->progress.send;
-  if (threadIdx.x == 0) next_share = atomicAdd(&phase.next, 1u);
+  if (by_ticket && threadIdx.x == 0) next_share = atomicAdd(&phase.next, 1u);
   const Slot slot = {channel, own->sequence + 1, own->window};
   // After giving up, peers may be many operations behind, and still reading this slot.
   const bool gave_up = own->gave_up;
-  __syncthreads();
-  for (uint32_t share; (share = next_share) < gridDim.x;) {
+  if (by_ticket) __syncthreads();
+  for (uint32_t share = by_ticket ? next_share : blockIdx.x; share < gridDim.x;
+       share = next_share) {
     if (!gave_up) send(slot, share);
-    if (share == 0 && threadIdx.x == 0 && saved_sequence) *saved_sequence = slot.sequence;
+    if (share == 0 && threadIdx.x == 0 && op.saved_sequence) *op.saved_sequence = slot.sequence;
     __syncthreads();
-    if (threadIdx.x == 32) next_share = atomicAdd(&phase.next, 1u);
+    if (by_ticket && threadIdx.x == 32) next_share = atomicAdd(&phase.next, 1u);
     if (warp_idx() == 0) {
       const bool last = lane_idx() == 0 && add_acquire_release_gpu(&phase.done, 1) == gridDim.x - 1;
       if (__any_sync(kAllLanes, last) && !gave_up) {
         signal_all(channel, &Control::data_flags, slot.sequence);
       }
+      if (last && !by_ticket) {  // every block has read the sequence number
+        phase.done = 0;
+        own->sequence = slot.sequence;
+      }
     }
+    if (!by_ticket) break;
     __syncthreads();
   }
   return slot;
@@ -100,28 +109,27 @@ __device__ void exchange(const Operation& op, Send send, Put put, Receive receiv
   Control* own = channel.own();
   Slot slot;
   Verdict verdict = kProceed;
-  const bool has_clock = blockIdx.x == 0 && threadIdx.x == 0;  // its warp has the most to do
-  start_clock<kCycles>(op);
+  const bool by_ticket = (op.steps & kSend) && (kAcrossNodes || (op.steps & kReceive));
+  start_clock(op);
   if (op.steps & kSend) {
-    slot = send_by_shares(channel, op.saved_sequence, send);
+    slot = send_by_shares(op, by_ticket, send);
     if constexpr (kAcrossNodes) put(slot);
-    if (!(op.steps & kReceive)) {
-      if (has_clock) stop_clock<kCycles>(channel);
-      return close_send(channel, slot.sequence);
-    }
   } else {
     slot = {channel, *op.saved_sequence, own->window};
     // A graph has replayed since the start, and peers may have reused the slot.
     if (own->sequence - slot.sequence >= kNumSlots / 2) verdict = kFailed;
   }
-  if (!__syncthreads_and(warp_idx() != 0 ||
-                         wait_for_all<kCycles>(channel, &Control::data_flags, slot.sequence))) {
-    verdict = kPeerMissing;
+  if (op.steps & kReceive) {
+    if (!__syncthreads_and(warp_idx() != 0 ||
+                           wait_for_all(channel, &Control::data_flags, slot.sequence))) {
+      verdict = kPeerMissing;
+    }
+    receive(slot, verdict);
   }
-  allow_next_kernel();  // not earlier: its blocks could take the SMs that a peer needs to send
-  receive(slot, verdict);
-  if (op.steps & kSend) close_send(channel, slot.sequence);
-  if (has_clock) stop_clock<kCycles>(channel);
+  // Not earlier: its blocks would idle on SMs that other work needs, such as a peer's on this GPU.
+  allow_next_kernel();
+  if (by_ticket) close_send(channel, slot.sequence);
+  if (blockIdx.x == 0 && threadIdx.x == 0) stop_clock(channel);  // this warp has the most to do
 }
 
 // For the whole block: every block draws the verdict, and one of them tells the host.

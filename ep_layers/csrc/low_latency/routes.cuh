@@ -132,9 +132,11 @@ class RowLayout {
     const Packing& packing = args_.output.packing;
     if (warp_idx() == 0) {
       int num_rows = 0;
+#pragma unroll 1
       for (int first = 0; first < num_local_; first += 32) {
         const int local = first + lane_idx();
         int total = 0;
+#pragma unroll 1
         for (int sender = 0; local < num_local_ && sender < num_ranks; ++sender) {
           total += starts_[sender * num_local_ + local];
         }
@@ -144,6 +146,7 @@ class RowLayout {
         if (local >= num_local_) continue;
         const int start = packing.room ? local * packing.room : padded_end - padded;
         int row = start;
+#pragma unroll 1
         for (int sender = 0; sender < num_ranks; ++sender) {
           int& entry = starts_[sender * num_local_ + local];
           const int count = entry;
@@ -164,6 +167,7 @@ class RowLayout {
       if (lane_idx() == 0) num_rows_ = num_rows;
     } else if (threadIdx.x == 32) {
       int most = 0;
+#pragma unroll 1
       for (int sender = 0; sender < num_ranks; ++sender) most = max(most, tokens_[sender]);
       max_tokens_ = most;
       if (blockIdx.x == 0) {

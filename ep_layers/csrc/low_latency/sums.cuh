@@ -30,8 +30,8 @@ __device__ void sum_short_part(char* target, const Term& term, int begin, int en
       const char* row = broadcast(term.row, first + j);
       in_a[j] = in_b[j] = {};
       if (row != nullptr) {
-        in_a[j] = __ldcg(reinterpret_cast<const uint4*>(row + a));
-        in_b[j] = __ldcg(reinterpret_cast<const uint4*>(row + b));
+        in_a[j] = load_row_part<kLastUse>(reinterpret_cast<const uint4*>(row + a));
+        in_b[j] = load_row_part<kLastUse>(reinterpret_cast<const uint4*>(row + b));
       }
     }
 #pragma unroll
@@ -69,7 +69,7 @@ __device__ void sum_and_push(Buffer& buffer, char* target, uint32_t group, const
 #pragma unroll 1
   for (int offset = begin; offset < end; offset += piece) {
     const int bytes = min(piece, end - offset);
-    buffer.start_load(place, term.row + offset, term.row ? bytes : 0);
+    buffer.start_load<kLastUse>(place, term.row + offset, term.row ? bytes : 0);
     buffer.wait();
     char* in = buffer.data();
 #pragma unroll 1
