@@ -112,6 +112,8 @@ __device__ inline void give_up(const Channel& channel, uint64_t sequence, const 
 // they published visible. False if the deadline passes, a rank gives up or the host aborts.
 __device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uint64_t sequence) {
   constexpr int kEagerPolls = 1024;  // then start the deadline, poll slowly and ask the host too
+  // Reads of host memory are slow, and hold up other SMs' reads of GPU memory.
+  constexpr int kPollsPerHostRead = 1024;
   Control* own = channel.own();
   // Only the leader waits for headers, but every block waits for data.
   const bool counts =
@@ -123,7 +125,7 @@ __device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uin
     if (counts && own_is_late) sent_at = now_ns();
     own_is_late = false;
     int64_t waited = 0;
-    if (polls == kEagerPolls) {
+    if (polls >= kEagerPolls) {
       // The clock is read first, so a rank is only blamed for being absent after the deadline.
       const uint64_t now = __shfl_sync(kAllLanes, now_ns(), 0);
       if (start == 0) start = now;
@@ -163,6 +165,8 @@ __device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uin
       continue;
     } else if (waited < static_cast<int64_t>(channel.timeout_ns)) {
       __nanosleep(500);
+      if (++polls < kEagerPolls + kPollsPerHostRead) continue;
+      polls = kEagerPolls;
       const bool abort = lane_idx() == 0 && load_acquire_system(&channel.mailbox->abort);
       if (!__any_sync(kAllLanes, abort)) continue;
       missing = only(channel.rank);
