@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import gc
 import itertools
 import math
@@ -162,11 +163,12 @@ def test_a_window_that_cannot_grow_on_one_rank_stays_usable_on_all(ranks, case):
 
 def _impatient(env, case, group):
     """A Trip with a short timeout, on a connection that was made at leisure."""
-    patient = Trip(env, case, make_dispatcher(env, case, ep_group=group), backward=False)
-    trip = Trip(env, case, make_dispatcher(env, case, ep_group=group, timeout=0.5), backward=False)
-    patient.run().result()
-    env.barrier()
+    trip = Trip(env, case, make_dispatcher(env, case, ep_group=group), backward=False)
     trip.run().result()
+    connection = trip.dispatcher._connection
+    connection.options = dataclasses.replace(connection.options, timeout=0.1)
+    connection.requests.clear()
+    env.barrier()
     return trip
 
 
