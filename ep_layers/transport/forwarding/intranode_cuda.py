@@ -77,7 +77,7 @@ class CudaIntranode(NormalTransport):
             raise
         finally:
             del self._queued
-        hook = self._hook(tensors, result, blocking=False)
+        hook = self._channel.hook(tensors, result, blocking=False)
 
         def wait() -> T:
             for tensor in _tensors_of(result):  # the small ones belong to the channel's stream
@@ -231,7 +231,7 @@ class CudaIntranode(NormalTransport):
             refuse_capture("growing the window")
             with launch.stats.blocked:
                 self._wait_for_network(launch.settings.timeout)
-        self._start(args, launch, tensors, None, blocking=True)
+        self._channel.start(args, launch, tensors, None, blocking=True)
 
     def _run_local(self, request: Request, args: ForwardingArgs) -> None:
         """Launch a kernel that needs no other rank."""

@@ -15,7 +15,7 @@ from ep_layers.transport.hardware.topology import Gpu, Nodes
 from ep_layers.transport.header import find_mismatch
 from ep_layers.transport.nvshmem import symmetric_heap
 from ep_layers.transport.nvshmem.symmetric_heap import SWITCH, Region
-from ep_layers.transport.peer.channel import Channel
+from ep_layers.transport.peer.channel import LowLatencyChannel
 from ep_layers.transport.peer.low_latency import LowLatencyTransport
 from ep_layers.transport.peer.window import Peers
 
@@ -43,7 +43,7 @@ def kind_of(nodes: Nodes) -> str:
     return f"nvshmem {nodes}"
 
 
-class _HeapChannel(Channel):
+class _HeapChannel(LowLatencyChannel):
     window: Region | None
     _controls: Region
     growth = 1.0  # the heap is fixed, so take no more than is needed
@@ -51,10 +51,10 @@ class _HeapChannel(Channel):
     def __init__(self, peers: Peers, device: torch.device, node: list[int], timeout: float) -> None:
         self._heap, self._pes = symmetric_heap.join(peers.rendezvous, device, timeout)
         self._node = node
-        super().__init__(peers, device, timeout, low_latency=True)
+        super().__init__(peers, device, timeout)
 
-    def _set_up(self, low_latency: bool) -> None:
-        super()._set_up(low_latency)
+    def _set_up(self) -> None:
+        super()._set_up()
         native = kernels.nvshmem_extension()
         self.launcher.use_kernels(native.KERNELS)
         index, control = self._device.index, self._controls.own_address
@@ -82,5 +82,5 @@ class NvshmemTransport(LowLatencyTransport):
         self._node = next(node for node in nodes if rendezvous.group.rank in node)
         super().__init__(rendezvous, device, gpus, timeout)
 
-    def _connect(self, peers: Peers, timeout: float) -> Channel:
+    def _connect(self, peers: Peers, timeout: float) -> LowLatencyChannel:
         return _HeapChannel(peers, self.device, self._node, timeout)

@@ -1,11 +1,13 @@
 """What both modes of the peer transport share: GPUs that map each other's memory.
 
-This file allocates results and fills in the kernels' arguments. normal.py and low_latency.py call
-it, and it never calls them: they decide when and on which stream channel.py launches.
+This file allocates results and fills in the kernels' arguments, and makes the transfers along a
+saved plan. normal.py and low_latency.py lay out the window and make the plans.
 """
 
+import abc
 import logging
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -65,7 +67,6 @@ class NewPlan:
 
 class MappedTransport(Transport[PeerPlan]):
     name = "peer"
-    low_latency: bool
     _first_counter = 0
 
     def __init__(
@@ -79,7 +80,6 @@ class MappedTransport(Transport[PeerPlan]):
         """With `node`, every rank of the group connects to the ranks of its own node only."""
         super().__init__(rendezvous.number, device)
         self._native = kernels.extension()
-        self._both_steps = self._native.SEND | self._native.RECEIVE
         node = node or list(range(len(gpus)))
         self._rank, self._num_ranks = rendezvous.group.rank, len(node)
         peers = Peers(rendezvous, node, one_host=len({gpus[rank]["host"] for rank in node}) == 1)
@@ -94,7 +94,7 @@ class MappedTransport(Transport[PeerPlan]):
         self._default_sms = self._max_sms if self._num_ranks == 1 else own["link_sms"]
 
     def _connect(self, peers: Peers, timeout: float) -> Channel:
-        return Channel(peers, self.device, timeout, self.low_latency)
+        return Channel(peers, self.device, timeout)
 
     @property
     def window_bytes(self) -> int:
@@ -120,7 +120,53 @@ class MappedTransport(Transport[PeerPlan]):
     def leave(self, failing: bool) -> None:
         self._channel.leave(failing)
 
+    def redispatch(
+        self, request: Request, plan: PeerPlan, x: Tensor, blocking: bool
+    ) -> Callable[[], Tensor]:
+        try:
+            tensors, launch = self._hold_plan(plan), self._prepare(request, plan.window_size)
+            rows, scales = new_rows(request.header, plan.num_rows, tensors.new)
+            output = launch_args.output_args(
+                rows=rows.data_ptr(), scales=address(scales), zeroes_tail=True
+            )
+            args = launch_args.dispatch_args(
+                plan=plan.args, routing=None, x=tensors.hold(x), output=output
+            )
+            return self._channel.start(args, launch, tensors, rows, blocking)
+        except torch.OutOfMemoryError as error:
+            self._refuse_for_memory(request, error)
+        blank, _ = new_rows(request.header, plan.num_rows, self._channel.blanks.nans)
+        return lambda: blank
+
+    def combine(
+        self,
+        request: Request,
+        plan: PeerPlan,
+        rows: Tensor | None,
+        weights: Tensor | None,
+        values: Tensor | None,
+        blocking: bool,
+    ) -> Callable[[], Combined]:
+        try:
+            tensors, launch = self._hold_plan(plan), self._prepare(request, plan.window_size)
+            args, result = self._combine_args(request.header, plan, tensors, rows, weights, values)
+            return self._channel.start(args, launch, tensors, result, blocking)
+        except torch.OutOfMemoryError as error:
+            self._refuse_for_memory(request, error)
+        blank = self._blank_combine(request.header, plan, values is not None)
+        return lambda: blank
+
+    def refuse(self, request: Request, blocking: bool = False) -> None:
+        """Nobody calls the hook, so in low-latency mode both halves run now."""
+        channel = self._channel
+        tensors, launch = InFlightTensors(self.device, channel.stream), self._launch_args(request)
+        channel.start(HEADER_ONLY, launch, tensors, None, blocking or channel.low_latency)
+
     # The arguments of a launch.
+
+    @abc.abstractmethod
+    def _prepare(self, request: Request, size: WindowSize) -> LaunchArgs:
+        """Lay out the window in the header, unless this request's last call had the same size."""
 
     def _launch_args(self, request: Request, size: WindowSize = _NO_WINDOW) -> LaunchArgs:
         options, header, stats = request.options, request.header, request.stats
@@ -239,17 +285,6 @@ class MappedTransport(Transport[PeerPlan]):
             plan.lists.record_stream(tensors.origin)
         return tensors
 
-    def _redispatch_args(
-        self, header: Header, plan: PeerPlan, tensors: InFlightTensors, x: Tensor
-    ) -> tuple[DispatchArgs, Tensor]:
-        rows, scales = new_rows(header, plan.num_rows, tensors.new)
-        output = launch_args.output_args(
-            rows=rows.data_ptr(), scales=address(scales), zeroes_tail=True
-        )
-        return launch_args.dispatch_args(
-            plan=plan.args, routing=None, x=tensors.hold(x), output=output
-        ), rows
-
     def _combine_args(
         self,
         header: Header,
@@ -331,6 +366,9 @@ class MappedTransport(Transport[PeerPlan]):
         self._shortage = None
         return request.with_header(header)
 
+    def _refuse_for_memory(self, request: Request, error: Exception) -> None:
+        self.refuse(self._memory_refusal(request, error), blocking=True)
+
     def _blank_dispatch(self, request: Request, num_rows: int = 0) -> Dispatched:
         """With no rows, the experts will need no memory either."""
         header, zeros = request.header, self._channel.blanks.zeros
@@ -342,9 +380,6 @@ class MappedTransport(Transport[PeerPlan]):
         counts, offsets = zeros((num_local,), torch.int64), zeros((num_local,), torch.int32)
         weights = zeros((num_rows,), torch.float32)
         return Dispatched(rows, weights, counts, None, offsets, plan, scales)
-
-    def _blank_rows(self, header: Header, plan: PeerPlan) -> Tensor:
-        return new_rows(header, plan.num_rows, self._channel.blanks.nans)[0]
 
     def _blank_combine(self, header: Header, plan: PeerPlan, has_values: bool) -> Combined:
         nans, num_tokens = self._channel.blanks.nans, plan.num_tokens

@@ -1,30 +1,33 @@
 """One group's connection for the kernels: its stream, control blocks, window and mailbox.
 
-Every dispatch and combine, in either mode, reaches the extension through `Channel.launch`.
+Every dispatch and combine, in either mode, reaches the extension through `Channel.launch`. The
+mode's `start` decides when and on which stream.
 """
 
 import atexit
 import collections
 import contextlib
-import functools
 import math
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from ep_layers import kernels
 from ep_layers.errors import EPError
 from ep_layers.kernels.launch_args import CombineArgs, DispatchArgs, LaunchSettings
 from ep_layers.transport.group import shutdown, timeout_messages
-from ep_layers.transport.group.deadlock import CallSequence, Wait
+from ep_layers.transport.group.deadlock import LOST, CallSequence, Wait
 from ep_layers.transport.hardware import topology
 from ep_layers.transport.header import diagnose, unpack_headers
-from ep_layers.transport.peer.inflight import Blanks, current_stream
+from ep_layers.transport.peer.inflight import Blanks, InFlightTensors, current_stream
 from ep_layers.transport.peer.window import Blocks, CannotMap, Peers, map_blocks, on_every_rank
 from ep_layers.transport.stats import CALLS, TransferStats
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.05  # how often a waiting host lets Python handle signals
 _CLOSE_SECONDS = 1.0
@@ -60,39 +63,34 @@ class LaunchArgs(NamedTuple):
 
 class Channel(CallSequence):
     waits_on_gpu = True
+    low_latency = False
     may_cross = True  # False where the hosts meet before each of its operations
     unit = "operation"  # what errors call one
     growth = 1.25  # so that a slowly rising T does not grow the window in every step
 
-    def __init__(
-        self,
-        peers: Peers,
-        device: torch.device,
-        timeout: float,
-        low_latency: bool,
-    ) -> None:
-        rendezvous, mode = peers.rendezvous, "low-latency" if low_latency else "normal"
+    def __init__(self, peers: Peers, device: torch.device, timeout: float) -> None:
+        rendezvous, mode = peers.rendezvous, "low-latency" if self.low_latency else "normal"
         activity = f"a call on the kernels in {mode} mode"
         super().__init__(rendezvous.group.detector, f"{rendezvous.number} kernels", activity)
         _free_retired()
         self._peers, self._device = peers, device
         self.window: Blocks | None = None
         self.window_bytes = 0
-        self.kept: list[torch.Tensor] = []
-        self.spare_events: list[torch.cuda.Event] = []
+        self.kept: list[Tensor] = []
+        self.both_steps = kernels.extension().SEND | kernels.extension().RECEIVE
+        self._spare_events: list[torch.cuda.Event] = []
         self._closed = False
         self._num_reports = self._num_finished = 0
         self._controls = self._map(kernels.extension().CONTROL_BYTES, timeout)
         try:
             # So every control block is zero before any is written.
-            set_up = functools.partial(self._set_up, low_latency)
-            on_every_rank(peers, "a connection", timeout, "set up its connection", set_up)
+            on_every_rank(peers, "a connection", timeout, "set up its connection", self._set_up)
         except BaseException:
             self._release_resources()
             raise
         self.detector.add(self)
 
-    def _set_up(self, low_latency: bool) -> None:
+    def _set_up(self) -> None:
         native, device, spare = kernels.extension(), self._device, _spare_streams[self._device]
         # Not from PyTorch's pool, where it could be some communicator's stream as well.
         self.stream = (
@@ -105,7 +103,7 @@ class Channel(CallSequence):
         )
         self.blanks = Blanks(device)
         self.launcher = native.Launcher(
-            low_latency,
+            self.low_latency,
             device.index,
             self.stream.cuda_stream,
             self._peers.place,
@@ -194,6 +192,35 @@ class Channel(CallSequence):
             stats.add(launch.counter, CALLS, -1)  # the kernel counts every try
             with stats.blocked:
                 self._grow(self.report.max_window_bytes, timeout)
+
+    def start(
+        self,
+        args: DispatchArgs | CombineArgs,
+        launch: LaunchArgs,
+        tensors: InFlightTensors,
+        result: T,
+        blocking: bool,
+    ) -> Callable[[], T]:
+        """Start an operation whose result is already allocated, and return its hook."""
+        self.open(args, launch, tensors.origin.cuda_stream, blocking, self.both_steps)
+        return self.hook(tensors, result, blocking)
+
+    def hook(self, tensors: InFlightTensors, result: T, blocking: bool) -> Callable[[], T]:
+        if blocking:
+            tensors.release(tensors.origin)
+            return lambda: result
+        spare = self._spare_events
+        done = spare.pop() if spare else torch.cuda.Event()
+        done.record(self.stream)
+
+        def wait() -> T:
+            stream = current_stream(self._device)
+            done.wait(stream)
+            spare.append(done)
+            tensors.release(stream)
+            return result
+
+        return wait
 
     def _map(self, num_bytes: int, timeout: float) -> Blocks:
         return map_blocks(self._peers, self._device, num_bytes, timeout)
@@ -313,6 +340,124 @@ class Channel(CallSequence):
         self.kept.clear()
         if hasattr(self, "stream"):
             _spare_streams[self._device].append(self.stream)
+
+
+class LowLatencyChannel(Channel):
+    """csrc/low_latency/exchange.cuh says why a start must first complete the call before last."""
+
+    low_latency = True
+
+    def __init__(self, peers: Peers, device: torch.device, timeout: float) -> None:
+        self._native = kernels.extension()
+        self._max_pending = self._native.NUM_SLOTS // 2 - 1
+        # None stands for a call that ran both halves at once.
+        self._recent: collections.deque[_Receive | None] = collections.deque()
+        super().__init__(peers, device, timeout)
+
+    def start(
+        self,
+        args: DispatchArgs | CombineArgs,
+        launch: LaunchArgs,
+        tensors: InFlightTensors,
+        result: T,
+        blocking: bool,
+    ) -> Callable[[], T]:
+        native = self._native
+        grows = launch.window_bytes > self.window_bytes
+        self.complete(keep=0 if grows else self._max_pending)
+        whole = blocking or grows
+        steps = self.both_steps if whole else native.SEND
+        saved = 0 if whole else tensors.new((1,), torch.int64).data_ptr()
+        self.open(args, launch, tensors.origin.cuda_stream, True, steps, saved)
+        if blocking:
+            self._recent.append(None)
+            tensors.release(tensors.origin)
+            return lambda: result
+        results = tensors.results
+        receive = _Receive(
+            lambda stream: self.launch(args, launch, stream, True, native.RECEIVE, saved),
+            tensors,
+        )
+        self._recent.append(receive)
+        if whole:
+            receive.cancel()
+        return _ReceiveHook(receive, result, results)
+
+    def complete(self, keep: int) -> None:
+        """Launch the second half of all but the last `keep` calls."""
+        while len(self._recent) > keep:
+            receive = self._recent[0]
+            if receive and receive.is_pending and not receive.may_run_unasked():
+                raise EPError(
+                    "a low-latency call was started on one side of a CUDA graph capture and its "
+                    "hook was not called there; call the hook first"
+                )
+            self._recent.popleft()
+            if receive:
+                receive.run()
+
+    def drop_pending(self) -> None:
+        for receive in filter(None, self._recent):  # no other rank needs these
+            receive.is_lost = receive.is_pending
+            receive.cancel()
+
+
+class _Receive:
+    """The second half of a call, launched at most once."""
+
+    def __init__(self, launch: Callable[[int], None], tensors: InFlightTensors) -> None:
+        self._launch: Callable[[int], None] | None = launch
+        self._tensors = tensors
+        self._captured = torch.cuda.is_current_stream_capturing()
+        self.stream = tensors.origin
+        self.is_lost = False  # its connection ended before it was launched
+
+    @property
+    def is_pending(self) -> bool:
+        return self._launch is not None
+
+    def abandon(self) -> None:
+        """The hook is gone, and a graph replay would not know to complete its call."""
+        if self.may_run_unasked():
+            self.run()
+        elif self._captured:  # its capture has ended
+            self.cancel()
+
+    def may_run_unasked(self) -> bool:
+        """A graph must not gain, or lose, half of a call behind the caller's back."""
+        return self._captured == torch.cuda.is_current_stream_capturing()
+
+    def run(self) -> None:
+        launch, self._launch = self._launch, None
+        if launch is not None:
+            self.stream = current_stream(self.stream.device)
+            launch(self.stream.cuda_stream)
+            self._tensors.release(self.stream)
+
+    def cancel(self) -> None:
+        self._launch = None
+        self._tensors.release(self.stream)
+
+
+class _ReceiveHook(Generic[T]):
+    def __init__(self, receive: _Receive, result: T, tensors: list[Tensor]) -> None:
+        self._receive, self._result, self._tensors = receive, result, tensors
+
+    def __call__(self) -> T:
+        receive = self._receive
+        if receive.is_lost:
+            raise EPError(LOST)
+        receive.run()
+        stream = current_stream(receive.stream.device)
+        if stream is not receive.stream:  # a later start has run it, on another stream
+            stream.wait_stream(receive.stream)
+            for tensor in self._tensors:
+                tensor.record_stream(stream)
+        return self._result
+
+    def __del__(self) -> None:
+        if self._receive.is_pending:
+            self._receive.abandon()
 
 
 def _free_retired() -> None:

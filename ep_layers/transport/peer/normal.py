@@ -4,30 +4,26 @@ A start runs on the group's stream, and a blocking call on the caller's.
 """
 
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import torch
-from torch import Tensor
 
 from ep_layers.errors import EPError
 from ep_layers.kernels import launch_args
-from ep_layers.kernels.launch_args import CombineArgs, DispatchArgs, OutputArgs
+from ep_layers.kernels.launch_args import OutputArgs
 from ep_layers.plan import Dispatched
-from ep_layers.transport.base import Combined, DispatchInputs, Request
+from ep_layers.transport.base import DispatchInputs, Request
 from ep_layers.transport.header import Header, Operation
-from ep_layers.transport.peer.base import HEADER_ONLY, MappedTransport, PeerPlan
+from ep_layers.transport.peer.base import HEADER_ONLY, MappedTransport
 from ep_layers.transport.peer.channel import LaunchArgs, WindowSize
 from ep_layers.transport.peer.inflight import InFlightTensors, current_stream
 from ep_layers.transport.stats import CALLS
-
-T = TypeVar("T")
 
 _NO_OUTPUT = OutputArgs()
 
 
 class NormalTransport(MappedTransport):
     kind = "normal"
-    low_latency = False
 
     def dispatch(
         self, request: Request, inputs: DispatchInputs | None, blocking: bool
@@ -44,10 +40,10 @@ class NormalTransport(MappedTransport):
                 request, tensors, new, size, num_visits, num_rows, num_rows, launch.may_overflow
             )
         except torch.OutOfMemoryError as error:
-            self.refuse(self._memory_refusal(request, error), blocking=True)
+            self._refuse_for_memory(request, error)
             got = self._blank_dispatch(request)
             return lambda: got
-        return self._start(args, launch, tensors, got, blocking)
+        return self._channel.start(args, launch, tensors, got, blocking)
 
     def _dispatch_and_wait(
         self, request: Request, launch: LaunchArgs, inputs: DispatchInputs | None, blocking: bool
@@ -88,70 +84,7 @@ class NormalTransport(MappedTransport):
             launch = self._launch_args(self._memory_refusal(request, error))
             args, got = self._end_plan(request, tensors, new, size, 0, 0, 0, False, counts.zero_())
         channel.launch(args, launch, stream, blocking, self._native.RECEIVE)
-        return self._hook(tensors, got, blocking)
-
-    def redispatch(
-        self, request: Request, plan: PeerPlan, x: Tensor, blocking: bool
-    ) -> Callable[[], Tensor]:
-        try:
-            tensors, launch = self._hold_plan(plan), self._prepare(request, plan.window_size)
-            args, rows = self._redispatch_args(request.header, plan, tensors, x)
-            return self._start(args, launch, tensors, rows, blocking)
-        except torch.OutOfMemoryError as error:
-            self.refuse(self._memory_refusal(request, error), blocking=True)
-        blank = self._blank_rows(request.header, plan)
-        return lambda: blank
-
-    def combine(
-        self,
-        request: Request,
-        plan: PeerPlan,
-        rows: Tensor | None,
-        weights: Tensor | None,
-        values: Tensor | None,
-        blocking: bool,
-    ) -> Callable[[], Combined]:
-        try:
-            tensors, launch = self._hold_plan(plan), self._prepare(request, plan.window_size)
-            args, result = self._combine_args(request.header, plan, tensors, rows, weights, values)
-            return self._start(args, launch, tensors, result, blocking)
-        except torch.OutOfMemoryError as error:
-            self.refuse(self._memory_refusal(request, error), blocking=True)
-        blank = self._blank_combine(request.header, plan, values is not None)
-        return lambda: blank
-
-    def refuse(self, request: Request, blocking: bool = False) -> None:
-        tensors = InFlightTensors(self.device, self._channel.stream)
-        self._start(HEADER_ONLY, self._launch_args(request), tensors, None, blocking)
-
-    def _start(
-        self,
-        args: DispatchArgs | CombineArgs,
-        launch: LaunchArgs,
-        tensors: InFlightTensors,
-        result: T,
-        blocking: bool,
-    ) -> Callable[[], T]:
-        """Start an operation whose result is already allocated, and return its hook."""
-        self._channel.open(args, launch, tensors.origin.cuda_stream, blocking, self._both_steps)
-        return self._hook(tensors, result, blocking)
-
-    def _hook(self, tensors: InFlightTensors, result: T, blocking: bool) -> Callable[[], T]:
-        if blocking:
-            tensors.release(tensors.origin)
-            return lambda: result
-        spare = self._channel.spare_events
-        done = spare.pop() if spare else torch.cuda.Event()
-        done.record(self._channel.stream)
-
-        def wait() -> T:
-            stream = current_stream(self.device)
-            done.wait(stream)
-            spare.append(done)
-            tensors.release(stream)
-            return result
-
-        return wait
+        return channel.hook(tensors, got, blocking)
 
     def _window_size(self, request: Request) -> WindowSize:
         """The window is sized for the combine too, which need not then wait for the host."""
@@ -162,7 +95,6 @@ class NormalTransport(MappedTransport):
         return WindowSize(tokens, slots, tokens * header.top_k)
 
     def _prepare(self, request: Request, size: WindowSize) -> LaunchArgs:
-        """Lay out the window in the header, unless this request's last call had the same size."""
         launch, header = self._prepared.get(request), request.header
         if launch is None or launch.window_size != size:
             header.lists_offset = self._rows_bytes(header, size.tokens, size.slots)
@@ -178,7 +110,7 @@ class NormalTransport(MappedTransport):
             header.refuse(error)
         launch, stream = self._launch_args(request.with_header(header)), current_stream(self.device)
         self._channel.open(
-            HEADER_ONLY, launch, stream.cuda_stream, True, self._both_steps, wait=True
+            HEADER_ONLY, launch, stream.cuda_stream, True, self._channel.both_steps, wait=True
         )
         self._raise_reported()
 
