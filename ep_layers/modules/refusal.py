@@ -3,7 +3,7 @@
 Where the host does not wait, the other ranks carry on. So a rank with bad arguments takes part in
 all their transfers, backward too, with stand-ins for its inputs, and one whose experts find no
 memory with a stand-in for their output. One that meets any other exception refuses the transfers
-that are left.
+that are left. In a recompute those are the rest of the backward pass, and cannot be counted.
 """
 
 from typing import Any
@@ -69,6 +69,8 @@ def abandon(
     `exception` that the caller should raise.
     """
     rank, is_ours = dispatcher.rank, isinstance(exception, BadResult)
+    if in_recompute() and is_out_of_memory(exception):
+        connection_of(dispatcher).group.raise_on_all(exception)
     is_common = isinstance(exception, EPError | internals.StopRecomputation) or in_recompute()
     if not is_ours and (is_common or dispatcher.num_ranks == 1):
         return

@@ -1,6 +1,12 @@
-"""Sequences of calls that the NVSHMEM transport's tests share with those of the others."""
+"""Sequences of calls that the tests of several transports share."""
 
+import contextlib
+import dataclasses
+import itertools
 import random
+from unittest import mock
+
+import torch
 
 from tests.dispatcher.mistakes import CULPRIT
 from tests.trip import Captured, Trip, caught, delay, make_dispatcher, poison
@@ -112,7 +118,26 @@ def replay_in_any_order(env, cases):
     return results
 
 
+def fails_on_second_call(env, owner, name):
+    """On one rank, a patch that makes this method run out of memory once."""
+    function, calls = getattr(owner, name), itertools.count(1)
+
+    def call(*arguments, **keywords):
+        if next(calls) == 2:
+            raise torch.OutOfMemoryError("a test has taken it")
+        return function(*arguments, **keywords)
+
+    return mock.patch.object(owner, name, call) if env.rank == CULPRIT else contextlib.nullcontext()
+
+
 ABSENT = 1
+
+
+def shorten_timeout(dispatcher, seconds):
+    """For a Dispatcher that has connected at leisure."""
+    connection = dispatcher._connection
+    connection.options = dataclasses.replace(connection.options, timeout=seconds)
+    connection.requests.clear()
 
 
 def impatient_trip(env, case, group, connect=True):

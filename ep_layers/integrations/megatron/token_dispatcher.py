@@ -7,15 +7,17 @@ to the experts have nothing to do.
 T: tokens on this rank, N: rows for this rank's experts, H: hidden size, K: routes per token.
 """
 
+import functools
 import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantization, get_capacity
 from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 
-from ep_layers.dispatcher import Dispatcher, dispatch_from, start_dispatch_from
+from ep_layers.dispatcher import Dispatcher, connection_of, dispatch_from, start_dispatch_from
 from ep_layers.errors import InvalidInput
 from ep_layers.integrations.megatron import monitor, routes
 from ep_layers.integrations.megatron.options import field_name, flag_name
@@ -69,6 +71,23 @@ def _frees_input_early(config: Any) -> bool:
     )
 
 
+@functools.cache
+def _watch_experts() -> None:
+    """Every schedule runs the experts through this method, between dispatch and combine."""
+    compute = MoELayer.routed_experts_compute
+
+    @functools.wraps(compute)
+    def compute_or_tell(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return compute(layer, *args, **kwargs)
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(layer.token_dispatcher, TokenDispatcher):
+                connection_of(layer.token_dispatcher.dispatcher).group.raise_on_all(error)
+            raise
+
+    MoELayer.routed_experts_compute = compute_or_tell
+
+
 class TokenDispatcher(MoETokenDispatcher):
     """Takes the stock dispatchers' arguments, and the options of `ep_layers.Dispatcher`."""
 
@@ -82,6 +101,7 @@ class TokenDispatcher(MoETokenDispatcher):
         options: dict[str, Any],
     ) -> None:
         super().__init__(config=config, pg_collection=pg_collection)
+        _watch_experts()
         self.num_local_experts = num_local_experts
         self.local_expert_indices = local_expert_indices
         # None where the router may give a token any number of routes.

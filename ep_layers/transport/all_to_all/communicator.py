@@ -10,6 +10,7 @@ allocation fails goes straight to the next agreement, whichever that is.
 
 import collections
 import contextlib
+import copy
 import itertools
 import math
 import time
@@ -21,18 +22,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_layers.errors import EPError, RankMismatch
+from ep_layers.errors import EPError
 from ep_layers.transport.all_to_all.backends import Backends
 from ep_layers.transport.base import Request
 from ep_layers.transport.group import shutdown, timeout_messages
 from ep_layers.transport.group.deadlock import CallSequence
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.group.timeout_messages import Step
-from ep_layers.transport.header import Header, diagnose, is_out_of_memory, unpack_headers
+from ep_layers.transport.header import Header, diagnose, unpack_headers
 from ep_layers.transport.stats import direction_of
 
 _POLL = timedelta(seconds=0.2)
 _ROLL_CALL_SECONDS = 10.0
+_FIRST_LOOK_SECONDS = 2.0  # of waiting for the GPU, until the store is asked for a verdict
 _CLOCK_SLACK = 0.002  # gloo's timeouts are whole milliseconds
 _RELAY_SMS = 8
 
@@ -157,6 +159,7 @@ class Communicator(CallSequence):
         """For many short steps on a GPU, which votes would slow down: all take `num_bytes` first.
 
         The allocator keeps that memory for the steps. `last`: nothing is allocated after them.
+        A step that still finds none resets the group's connections, as the others cannot be asked.
         """
         torch.empty(num_bytes, dtype=torch.uint8, device=self._device)
         self.agree()
@@ -164,9 +167,7 @@ class Communicator(CallSequence):
         try:
             yield
         except RuntimeError as error:
-            if is_out_of_memory(error):
-                self._group.end([self._group.rank], f"ran out of memory amid {self.step}")
-            raise
+            self._group.raise_on_all(error)
         self._committed = last
 
     def _meet(self, header: Header) -> list[Header]:
@@ -246,8 +247,12 @@ class Communicator(CallSequence):
         if self._device.type == "cpu":
             return
         done, start = torch.cuda.current_stream(self._device).record_event(), time.monotonic()
+        next_look = _FIRST_LOOK_SECONDS
         while not done.query():
             waited = time.monotonic() - start
+            if waited > next_look:
+                next_look *= 2
+                self._group.look_for_verdict()
             # Our kernels have their own deadlines.
             if waited > timeout and self._backends is not None and self._live().nccl is not None:
                 self._call_roll(start, timeout)
@@ -269,15 +274,14 @@ class Communicator(CallSequence):
 
     def _live(self) -> Backends:
         if (backends := self._backends) is None or self.stopped:
-            verdict = self.detector.verdict
-            raise RankMismatch(verdict) if verdict else EPError("the transport has stopped")
+            raise copy.copy(self.detector.verdict) or EPError("the transport has stopped")
         return backends
 
     def _wait_on_host(self, work_id: int, start: float, timeout: float) -> object:
         work = self._works.pop(work_id, None)
         try:
             while self._live() and not work.is_completed():
-                self._group.raise_if_crossed()
+                self._group.raise_verdict()
                 with contextlib.suppress(RuntimeError):
                     work.wait(_POLL)  # in between, Python handles signals
             with contextlib.suppress(RuntimeError):
@@ -293,7 +297,7 @@ class Communicator(CallSequence):
             try:
                 self._live()
                 self.detector.read_verdict()
-                self._group.raise_if_crossed()
+                self._group.raise_verdict()
                 own = waited, waited >= timeout - _CLOCK_SLACK
                 _, missing, waits = self._rendezvous.call_roll("roll", own, _ROLL_CALL_SECONDS, 1)
             finally:

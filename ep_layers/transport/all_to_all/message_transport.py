@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_layers.errors import CapacityExceeded, EPError, RankMismatch
+from ep_layers.errors import CapacityExceeded, EPError
 from ep_layers.plan import Dispatched, Plan, weight_dtype
 from ep_layers.transport import fp8
 from ep_layers.transport.all_to_all.communicator import Communicator, OperationFailed
@@ -305,8 +305,8 @@ class MessageTransport(Transport[MessagePlan[TablesT]]):
     def _await(self, job: Callable[[], T]) -> T:
         try:
             return job()
-        except RankMismatch:
-            self._group.raise_if_crossed()  # the worker cannot drop the transports itself
+        except EPError:
+            self._group.raise_verdict()  # the worker cannot drop the transports itself
             raise
 
     def _earlier_error(self, request: Request) -> EPError | None:

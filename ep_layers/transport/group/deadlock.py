@@ -7,6 +7,9 @@ sequence before. Two calls have crossed if neither rank had made the other's bef
 
 A host cannot count what CUDA graphs replay. There a rank counts as not having made a call if the
 waiting kernel has lacked it for some seconds, during which it was itself stalled elsewhere.
+
+The verdict on a deadlock ends all calls in flight. A rank that cannot make its remaining calls
+posts a verdict too.
 """
 
 import collections
@@ -18,9 +21,10 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ep_layers import errors
 from ep_layers.transport.group.store import Store, StoreLost
 
-LOST = "this call or its dispatch began before a RankMismatch; dispatch again"
+LOST = "this call or its dispatch began before an error that reset the connection; dispatch again"
 
 _TICK_SECONDS = 0.25
 _MAX_POLL_SECONDS = 4.0  # a long wait of many ranks must not load the store
@@ -101,13 +105,13 @@ class CallSequence:
 
 
 class DeadlockDetector:
-    """One group's sequences, until their calls cross."""
+    """One group's sequences, until there is a verdict."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._store: Store | None = None  # once the ranks have met
         self._topic = ""
-        self.verdict: str | None = None  # the text of the RankMismatch
+        self.verdict: errors.EPError | None = None
         self.latest = ""  # the key of the sequence that was called last
         self._sequences: dict[str, CallSequence] = {}
         self._since: dict[tuple[str, int], float] = {}  # when each wait was first seen
@@ -121,7 +125,7 @@ class DeadlockDetector:
     def start(self, store: Store, topic: str) -> None:
         """After a rendezvous. The first one's topic tells this detector's keys from older ones."""
         if self._store is None:
-            store.retract("")  # every rank has heard of the last crossing
+            store.retract("")  # every rank has heard of the last verdict
             self._topic, self._store = topic, store
             _start_watching(self)
 
@@ -139,9 +143,20 @@ class DeadlockDetector:
         return any(sequence.has_graphs() for sequence in self._sequences.values())
 
     def read_verdict(self) -> None:
-        """For a rank that misses another, which may have left because calls had crossed."""
+        """For a rank that misses another, which may have left because of one."""
         if self._store is not None and self.verdict is None:
-            self.verdict = self._store.peek(f"crossed/{self._topic}") or self.verdict
+            self._accept(self._store.peek(f"verdict/{self._topic}"))
+
+    def decide(self, error: errors.EPError) -> None:
+        """Make `error` the verdict, unless some rank has posted one already."""
+        if self._store is not None:
+            text = json.dumps([type(error).__name__, str(error)])
+            self._accept(self._store.decide(f"verdict/{self._topic}", text))
+
+    def _accept(self, posted: str | None) -> None:
+        if posted is not None:
+            kind, message = json.loads(posted)
+            self.verdict = getattr(errors, kind)(message)
 
     def look(self) -> None:
         """One tick of the thread."""
@@ -196,8 +211,7 @@ class DeadlockDetector:
                     continue
                 other, is_new = Stall(*json.loads(text)), earlier.get(key, text) != text
                 if own.lacks(other, is_new) and other.lacks(own, is_new):
-                    self.verdict = store.decide(f"crossed/{self._topic}", _explain(own, other))
-                    return
+                    return self.decide(errors.RankMismatch(_explain(own, other)))
 
 
 def _explain(*stalls: Stall) -> str:

@@ -68,8 +68,8 @@ class Rendezvous:
 
     def _open(self, value: Any, timeout: float) -> Roll:
         group, calls = self.group, self.group.detector.first_calls
-        # A rank that has yet to hear of a crossing must not meet those that have.
-        door = f"{group.num_crossings}/{self.purpose}"
+        # A rank that has yet to hear of a verdict must not meet those that have.
+        door = f"{group.num_verdicts}/{self.purpose}"
         calls.num_calls = group.num_rendezvous
         with contextlib.nullcontext() if self.purpose else calls.waiting(calls.count_call(timeout)):
             roll = group.store.open(door, [group.num_rendezvous, value], timeout, self._ordinal)

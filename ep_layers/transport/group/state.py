@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 from ep_layers import _torch_internals as internals
-from ep_layers.errors import EPError, PeerTimeout, RankMismatch
+from ep_layers.errors import EPError, PeerTimeout
 from ep_layers.transport.base import Transport
 from ep_layers.transport.group import shutdown, worker
 from ep_layers.transport.group.deadlock import DeadlockDetector
 from ep_layers.transport.group.store import Store, StoreLost
 from ep_layers.transport.group.timeout_messages import name_ranks
+from ep_layers.transport.header import is_out_of_memory, out_of_memory
 
 if TYPE_CHECKING:  # both import this module
     from ep_layers.transport.group.routing_recorder import RoutingRecorder
@@ -39,7 +40,7 @@ class GroupState:
         if process_group is not None:
             self.name, store = _locate(process_group)
             self.store = Store(dist.PrefixStore(self.name, store), self.rank, self.size, _era())
-            self.store.interrupt = self.raise_if_crossed
+            self.store.interrupt = self.raise_verdict
             self.timeout = internals.timeout_of(process_group) or _DEFAULT_TIMEOUT
         self.transports: dict[tuple[str, torch.device], Transport] = {}
         self.unmappable: dict[str, str] = {}  # why mapping windows failed, for each set of nodes
@@ -48,7 +49,7 @@ class GroupState:
         self.recorder: RoutingRecorder | None = None
         self.num_dispatchers = 0
         self.num_rendezvous = 0
-        self.num_crossings = 0
+        self.num_verdicts = 0
         self.detector = DeadlockDetector(self.rank)
         self.destroyed = False
         self._num_ended = 0
@@ -56,10 +57,7 @@ class GroupState:
 
     def end(self, missing: list[int], reason: str) -> NoReturn:
         """Raise PeerTimeout and end every Dispatcher made so far. New ones connect afresh."""
-        if self.name and not self.store.is_silent:
-            with contextlib.suppress(StoreLost):
-                self.detector.read_verdict()
-        self.raise_if_crossed()
+        self.look_for_verdict()
         self._final_error = PeerTimeout(
             f"{name_ranks(missing)} of {self.size} {reason}. Look at the logs there, or raise "
             "`timeout`. This group's Dispatchers cannot be used again",
@@ -73,25 +71,46 @@ class GroupState:
         if ordinal <= self._num_ended:
             raise copy.copy(self._final_error)
         if self.detector.verdict is not None and not self.destroyed:
-            self.raise_if_crossed()
+            self.raise_verdict()
         if self.destroyed:
             raise EPError("this Dispatcher's process group is destroyed; build it on a new group")
 
-    def raise_if_crossed(self) -> None:
-        """Raise RankMismatch. Once the caller's thread has, the Dispatchers connect afresh."""
+    def raise_on_all(self, error: Exception) -> NoReturn:
+        """For a rank that `error` keeps from the transfers that the others have ahead of them.
+
+        If memory has run out, every rank gets CapacityExceeded as the verdict. Otherwise, and where
+        no other rank waits for this one, `error` is raised as it is.
+        """
+        captures = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if is_out_of_memory(error) and self.size > 1 and not captures:
+            with contextlib.suppress(StoreLost):
+                self.detector.decide(out_of_memory(self.rank, error))
+            self.raise_verdict()
+        raise error
+
+    def look_for_verdict(self) -> None:
+        """As `raise_verdict`, after asking the store."""
+        if self.name and not self.store.is_silent:
+            with contextlib.suppress(StoreLost):
+                self.detector.read_verdict()
+        self.raise_verdict()
+
+    def raise_verdict(self) -> None:
+        """Raise it, if there is one. Once the caller's thread has, the group connects afresh."""
         if (verdict := self.detector.verdict) is None:
             return
+        kind, message = type(verdict), str(verdict)
         if not worker.is_current():
             if self.detector.has_graphs():  # which would go on with the old connections, giving NaN
-                verdict += ". Because of their CUDA graphs, make this group's Dispatchers anew"
-                self._final_error, self._num_ended = RankMismatch(verdict), self.num_dispatchers
+                message += ". Because of their CUDA graphs, make this group's Dispatchers anew"
+                self._final_error, self._num_ended = kind(message), self.num_dispatchers
             users = [user for transport in self.transports.values() for user in transport.users]
             self._leave(failing=True)
             for user in users:
                 user.disconnect()
             self.detector = DeadlockDetector(self.rank)
-            self.num_crossings += 1
-        raise RankMismatch(verdict)
+            self.num_verdicts += 1
+        raise kind(message)
 
     def everyone_else(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]

@@ -240,7 +240,7 @@ class Channel(CallSequence):
 
     def raise_if_missing(self, timeout: float) -> None:
         if not self._closed and (missing := self.launcher.missing_ranks()):
-            self._peers.rendezvous.group.raise_if_crossed()
+            self._peers.rendezvous.group.raise_verdict()
             ranks = [self._peers.ranks[place] for place in missing]
             number, operation, traces = self.launcher.read_traces(_TRACE_SECONDS)
             step = timeout_messages.Step(number, operation, self.unit)

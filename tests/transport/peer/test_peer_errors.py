@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import dataclasses
 import gc
 import itertools
 import math
@@ -24,6 +23,7 @@ from ep_layers.transport.peer import channel, inflight, window
 from ep_layers.transport.peer.base import MappedTransport
 from tests.backends import on
 from tests.reference import Case, World
+from tests.transport.scenarios import shorten_timeout
 from tests.trip import (
     EVERY_MODE,
     LOW_LATENCY,
@@ -165,9 +165,7 @@ def _impatient(env, case, group):
     """A Trip with a short timeout, on a connection that was made at leisure."""
     trip = Trip(env, case, make_dispatcher(env, case, ep_group=group), backward=False)
     trip.run().result()
-    connection = trip.dispatcher._connection
-    connection.options = dataclasses.replace(connection.options, timeout=0.1)
-    connection.requests.clear()
+    shorten_timeout(trip.dispatcher, 0.1)
     env.barrier()
     return trip
 

@@ -1,0 +1,29 @@
+"""One rank's experts run out of memory."""
+
+import pytest
+import torch
+
+import ep_layers as ep
+from tests.backends import on
+from tests.transport.scenarios import fails_on_second_call
+
+pytestmark = on("cpu peer")
+
+
+def short_of_memory(env):
+    from tests.integrations.megatron import models
+    from tests.integrations.megatron.world import Layout
+
+    config = models.make_config(env, Layout(), ours=True)
+    layer = models.make_layer(env, config)
+    x = models.random(8, 1, config.hidden_size, seed=env.rank).to(env.device, config.params_dtype)
+    with fails_on_second_call(env, layer.experts, "forward"):
+        expected = layer(x)[0]
+        with pytest.raises(ep.CapacityExceeded, match="rank 2 ran out of memory"):
+            layer(x)
+            layer.token_dispatcher.dispatcher.check()
+    assert torch.equal(layer(x)[0], expected)
+
+
+def test_every_rank_raises_and_goes_on(world):
+    world.run(short_of_memory)
