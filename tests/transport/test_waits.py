@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import ep_layers as ep
 from ep_layers.transport.all_to_all import address, communicator
-from ep_layers.transport.group import store
+from ep_layers.transport.group import shutdown, store, worker
 from tests.backends import TWO_NODES, on
 from tests.reference import Case, World
 from tests.tools.commands import is_running, wait_until
@@ -68,6 +68,22 @@ def test_a_signal_ends_the_wait_at_exit_but_a_healthy_rank_finishes_its_transfer
     print(f"both ranks were gone {seconds:.1f} s after their signals")
     assert seconds < 5 + SLACK
     assert wrong == []
+
+
+def test_after_a_signal_all_stuck_transfers_and_threads_share_one_allowance(monkeypatch):
+    now, workers = [0.0], [worker.Worker() for _ in range(10)]
+
+    def sleep(seconds):
+        now[0] += max(seconds, 0.001)
+
+    monkeypatch.setattr(shutdown, "time", mock.Mock(monotonic=lambda: now[0], sleep=sleep))
+    monkeypatch.setattr(shutdown, "is_hurried", lambda: True)
+    monkeypatch.setattr(shutdown, "_seconds_spent", 0.0)
+    for each in workers:
+        each._thread.join = sleep  # as if it never ended
+        assert not shutdown.wait(lambda: False)
+        each.stop()
+    assert now[0] == pytest.approx(2.5, abs=0.1)
 
 
 def _freeze_the_store(env, when):

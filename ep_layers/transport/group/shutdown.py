@@ -1,4 +1,4 @@
-"""How long a rank that leaves a group waits for its last transfers.
+"""How long a rank that leaves a group waits for its last transfers, and for its threads.
 
 A healthy rank finishes them however late its peers are, and one that a signal has told to stop does
 not. Both may end in sys.exit(), so the difference is read from Python's wakeup descriptor, which
@@ -14,10 +14,13 @@ import time
 from collections.abc import Callable
 
 _ROUTINE = {signal.SIGCHLD, signal.SIGWINCH, signal.SIGPROF, signal.SIGVTALRM}
+# In a hurry, all waits share one clock, however many groups there are. These are its readings at
+# which the waits for transfers end, and those for threads.
+_TRANSFER_SECONDS, _THREAD_SECONDS = 1.0, 2.5
 
 _pipe: tuple[int, int] | None = None
 _hurried = False
-_seconds_left = 1.0  # for all waits together, once in a hurry
+_seconds_spent = 0.0  # in a hurry
 
 
 def watch_signals() -> None:
@@ -57,14 +60,14 @@ def is_hurried() -> bool:
 
 def wait(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
     """Poll for at most `seconds`, and only briefly after a signal. False: the work is not done."""
-    global _hurried, _seconds_left
+    global _hurried, _seconds_spent
     start = last = time.monotonic()
     try:
         while not is_done():
             now = time.monotonic()
             if hurried := is_hurried():
-                _seconds_left -= now - last
-            if now - start > seconds or (hurried and _seconds_left <= 0):
+                _seconds_spent += now - last
+            if now - start > seconds or (hurried and _seconds_spent >= _TRANSFER_SECONDS):
                 return False
             last = now
             time.sleep(min((now - start) / 10, 0.02))
@@ -72,3 +75,13 @@ def wait(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
         _hurried = True
         return False
     return True
+
+
+def join(thread: threading.Thread, seconds: float) -> None:
+    """Wait at most `seconds` for a thread, and after a signal only for the time that is left."""
+    global _seconds_spent
+    if not is_hurried():
+        return thread.join(seconds)
+    start = time.monotonic()
+    thread.join(min(seconds, _THREAD_SECONDS - _seconds_spent))
+    _seconds_spent += time.monotonic() - start

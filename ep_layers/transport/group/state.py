@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # both import this module
     from ep_layers.transport.hardware.diagnostics import Diagnostic
 
 _DEFAULT_TIMEOUT = 600.0
+_LAST_SECONDS = 0.5  # at exit, for the threads that a hurry has left no time to end
 
 
 class GroupState:
@@ -193,3 +194,5 @@ def _leave_all() -> None:
     failing = hasattr(sys, "last_value")  # set by an uncaught exception
     for group in list(_live):
         group.destroy(failing)
+    if shutdown.is_hurried():
+        worker.join_stopping(_LAST_SECONDS)

@@ -2,10 +2,13 @@
 
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
+
+from ep_layers.transport.group import shutdown
 
 T = TypeVar("T")
 
@@ -21,6 +24,13 @@ def is_current() -> bool:
 def is_stopping() -> bool:
     """Whether this is the thread of a Worker that has been told to stop."""
     return threading.current_thread() in _stopping
+
+
+def join_stopping(seconds: float) -> None:
+    """A thread that comes back from gloo while the interpreter ends would abort the process."""
+    deadline = time.monotonic() + seconds
+    for thread in list(_stopping):
+        thread.join(deadline - time.monotonic())
 
 
 class Worker:
@@ -48,7 +58,7 @@ class Worker:
         _stopping.add(self._thread)
         self._jobs.put(None)
         if threading.current_thread() is not self._thread:
-            self._thread.join(seconds)
+            shutdown.join(self._thread, seconds)
 
     def _run(self) -> None:
         while entry := self._jobs.get():
