@@ -28,6 +28,8 @@ NAMED_ARCHITECTURES = {
 }
 OLDEST_ARCHITECTURE = 80
 OLDEST_CUDA = (12, 4)
+# The experts' GEMMs are built for Hopper alone, whatever the list says, and loaded only there.
+HOPPER_FLAGS = ["-gencode=arch=compute_90a,code=sm_90a"]
 NVSHMEM_FILES = ["include/nvshmem_host.h", "lib/libnvshmem_device.a", "lib/libnvshmem_host.so.3"]
 
 
@@ -139,7 +141,8 @@ class BuildWithNinja(build_ext):
             device_flags, link_flags = nvshmem_flags(device_flags)
             includes += [flag for flag in device_flags if flag.startswith("-I")]
         lines = []
-        for rule, flags in (("cu", ["-O3", *device_flags]), ("cpp", ["-O2", *includes])):
+        rules = {"cu": ["-O3", *device_flags], "hopper": ["-O3", *HOPPER_FLAGS]}
+        for rule, flags in (*rules.items(), ("cpp", ["-O2", *includes])):
             command = f"{words(*common, *flags)} -MD -MF $out.d -c $in -o $out"
             lines += [
                 f"rule {rule}",
@@ -150,7 +153,9 @@ class BuildWithNinja(build_ext):
         command = f"{words(*link, *libraries)} $in {words(*link_flags)} -ldl -o $out"
         lines += ["rule link", f"  command = {command}"]
         objects = {f"{s.relative_to(CSRC)}.o": s for s in map(Path, ext.sources)}
-        lines += [f"build {name}: {s.suffix[1:]} {path(s)}" for name, s in objects.items()]
+        for name, source in objects.items():
+            rule = "hopper" if source.match("experts/*.cu") else source.suffix[1:]
+            lines.append(f"build {name}: {rule} {path(source)}")
         lines += [f"build {path(target)}: link {' '.join(objects)}", ""]
         (folder / "build.ninja").write_text("\n".join(lines))
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
@@ -174,7 +179,8 @@ def sources_in(*folders: str) -> list[str]:
 
 EXTENSIONS = []
 if NVCC:
-    EXTENSIONS.append(Extension("ep_layers._C", sources_in(".", "common", "normal", "low_latency")))
+    SOURCES = sources_in(".", "common", "normal", "low_latency", "experts")
+    EXTENSIONS.append(Extension("ep_layers._C", SOURCES))
 if NVCC and NVSHMEM:
     SOURCES = [*sources_in("low_latency", "nvshmem"), str(CSRC / "common/leave.cu")]
     EXTENSIONS.append(Extension("ep_layers._nvshmem", SOURCES, optional=True))

@@ -113,6 +113,25 @@ def redispatch(x: Tensor, plan: Plan) -> Callable[[], Tensor]:
         first.stats.end(DISPATCH, began)
 
 
+def dispatch_backward(
+    connection: Connection, plan: Plan, rows: Tensor | None, weights: Tensor | None
+) -> Combined:
+    """The gradients of x [T, H] and topk_weights [T, K] from those of rows [N, H] and weights [N].
+
+    It is for a node that has made a dispatch outside autograd.
+    """
+    plan = transport_plan(plan)
+    if plan.request.header.refusal:
+        return Combined(None, None)
+    flags = ROWS_NEED_GRAD * (rows is not None) | WEIGHTS_NEED_GRAD * (weights is not None)
+    began = connection.stats.begin(_DispatchBackward.name)
+    try:
+        request = connection.request_on_plan(Operation.DISPATCH_BACKWARD, rows, flags)
+        return connection.connected().combine(request, plan, rows, None, weights, True)()
+    finally:
+        connection.stats.end(COMBINE, began)
+
+
 def resend(connection: Connection, x: Tensor, plan: Plan) -> Tensor:
     """The bits of x [T, W] along a saved plan, never cast: [N, W], with zeros for padding."""
     request = connection.request_on_plan(Operation.COMBINE_BACKWARD, x, 0)

@@ -52,7 +52,9 @@ def dispatch_request(
     header = _dispatch_header(connection, site, x, topk_idx, weights)
     if error := _dispatch_error(connection, x, topk_idx, weights):
         return _refused(connection, header, error)
-    return connection.remember(key, header)
+    request = connection.remember(key, header)
+    request.reads_spare_rows = site is None or site.reads_spare_rows
+    return request
 
 
 def refused_dispatch_request(

@@ -42,6 +42,6 @@ def on_rows(names, *rows):
 
 
 def skip_unless_gpu_has(feature):
-    majors = {"grouped GEMM": (9, 10), "fused experts": (9,), "block-scaled FP8 GEMM": (9,)}
+    majors = {"grouped GEMM": (9, 10), "fused experts": (8, 9), "block-scaled FP8 GEMM": (9,)}
     if torch.cuda.get_device_capability()[0] not in majors[feature]:
         pytest.skip(f"this GPU has no {feature}")

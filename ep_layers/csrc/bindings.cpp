@@ -9,6 +9,7 @@
 #include <string>
 #include <tuple>
 
+#include "experts/gemm.h"
 #include "launcher.h"
 #include "mapping.h"
 
@@ -64,6 +65,8 @@ using CombineFields =
     std::tuple<PlanFields, Address, Address, Address, bool, Address, Address, bool, Address>;
 using ForwardingFields = std::tuple<PlanFields, ForwardingStep, Address, Address, OutputFields>;
 using WeightGradFields = std::tuple<PlanFields, int, int, Address, Address, Address, Address>;
+using GemmFields = std::tuple<Address, Address, Address, Address, Address, Address, int, int, int,
+                              int, int, Address, Address, Address, Address, Address, bool, int>;
 using SettingsFields = std::tuple<std::string, int, bool, double, Address>;
 
 Plan plan_of(const PlanFields& fields) {
@@ -158,6 +161,19 @@ void combine_weight_grad(Launcher& launcher, const WeightGradFields& fields, Add
   launcher.combine_weight_grad(stream, static_cast<DType>(dtype),
                                {plan_of(plan), row_bytes, at<char>(grad), at<char>(rows),
                                 at<float>(weights), at<float>(dots)});
+}
+
+void launch_gemm(int gemm, bool is_half, const GemmFields& fields, int num_sms, int cluster_size,
+                 int device, Address stream) {
+  const auto& [a, row_index, b, out, offsets, counter, num_experts, num_rows, a_columns, width,
+               activation, pre, grad_pre, bias, weights, shares, accumulates, longest] = fields;
+  experts::launch_gemm(
+      static_cast<experts::Gemm>(gemm), is_half,
+      {at<void>(a), at<int>(row_index), at<void>(b), at<void>(out), at<int>(offsets),
+       at<uint32_t>(counter), num_experts, num_rows, a_columns, width,
+       static_cast<experts::Activation>(activation), at<void>(pre), at<void>(grad_pre),
+       at<void>(bias), at<float>(weights), at<float>(shares), accumulates, longest},
+      num_sms, cluster_size, device, stream);
 }
 
 void bind_mapping(py::module_& m) {
@@ -273,6 +289,8 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("launch_count", ep::launch_count);
   m.def("add_clock", ep::add_clock, ep::WithoutGil());
+  m.def("load_gemms", ep::experts::load_gemms, ep::WithoutGil());
+  m.def("launch_gemm", ep::launch_gemm, ep::WithoutGil());
   ep::bind_mapping(m);
   ep::bind_arguments(m);
   ep::bind_launcher(m);

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -65,8 +66,12 @@ def load_nvshmem(device: torch.device) -> str | None:
     return None
 
 
+def may_use_tma() -> bool:
+    return os.environ.get("EP_LAYERS_DISABLE_TMA", "0") in ("", "0")
+
+
 def launch_count() -> int:
-    """How many of the extension's kernels this process has launched."""
+    """How many transfer kernels this process has launched."""
     try:
         return extension().launch_count()
     except ImportError:

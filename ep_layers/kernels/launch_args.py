@@ -100,6 +100,29 @@ class WeightGradArgs(NamedTuple):
     dots: int
 
 
+class GemmArgs(NamedTuple):
+    """`Problem` in csrc/experts/gemm.h."""
+
+    a: int
+    row_index: int
+    b: int
+    out: int
+    offsets: int
+    counter: int
+    num_experts: int
+    num_rows: int
+    a_columns: int
+    width: int
+    activation: int  # an index into ACTIVATIONS
+    pre: int
+    grad_pre: int
+    bias: int
+    weights: int
+    shares: int
+    accumulates: bool
+    longest: int
+
+
 def _constructor(named_tuple: Callable[P, T]) -> Callable[P, T]:
     """As calling the class, in less than half the time: keywords pass through no dictionary."""
     return MethodType(named_tuple.__new__, named_tuple)
@@ -111,3 +134,4 @@ routing_args = _constructor(RoutingArgs)
 output_args = _constructor(OutputArgs)
 dispatch_args = _constructor(DispatchArgs)
 combine_args = _constructor(CombineArgs)
+gemm_args = _constructor(GemmArgs)

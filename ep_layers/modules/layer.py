@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ep_layers.choices import ACTIVATIONS
 from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
 from ep_layers.modules import layer_checks, refusal
 from ep_layers.modules.experts import transformer_engine
-from ep_layers.modules.experts.activations import ACTIVATIONS
 from ep_layers.modules.experts.custom import CustomExperts
 from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.experts.shared import SharedExpert
@@ -65,7 +65,7 @@ class EPMoELayer(nn.Module):
             `renormalize`, `route_scale`, `num_groups` and `top_groups`.
         experts: `"transformer_engine"`, or your own module, which maps a `Dispatched` to rows
             `[N, H]` and whose tensors are all `[E/R, ...]`.
-        fused: True uses the Triton kernels or raises, False uses eager PyTorch, and None uses the
+        fused: True uses the fused kernels or raises, False uses eager PyTorch, and None uses the
             kernels wherever they can run.
         expert_sms: The most SMs that the fused experts occupy. None means all.
         recompute_dispatch: Whether backward dispatches `x` again, so that the rows `[N, H]` need

@@ -19,7 +19,9 @@ from ep_layers.dispatcher import (
 )
 from ep_layers.errors import EPError
 from ep_layers.modules import refusal, selective_checkpoint
+from ep_layers.modules.experts import gather
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
+from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.experts.recompute import run_without_keeping_rows
 from ep_layers.modules.selective_checkpoint import SavedTransfer
 from ep_layers.plan import Dispatched, Plan
@@ -39,7 +41,7 @@ class Chunk(NamedTuple):
 class ExpertOutput(NamedTuple):
     """What one combine sends back."""
 
-    rows: Tensor  # [N, H]
+    rows: Tensor  # [N, H], or the sums [T, H] if the experts have gathered their rows
     plan: Plan
     weights: Tensor | None  # [N], or None if the experts have applied them
 
@@ -72,12 +74,15 @@ class LayerCall:
         num_chunks: int = 1,
         recompute_dispatch: bool = False,
     ) -> None:
+        if isinstance(experts, Experts):
+            site = CallSite(site.caller, site.options, reads_spare_rows=False)
         self._dispatcher, self._site, self._x = dispatcher, site, x
         self._experts = experts
         self._experts_forward = experts if experts_forward is None else experts_forward
         self._weighted_combine, self._recompute_dispatch = weighted_combine, recompute_dispatch
         self._num_chunks = self._dispatches_left = self._combines_left = num_chunks
         self._selective = selective_checkpoint.active()
+        self._gathers = False  # the experts read x in place, and sum their own results
         self.error: str | None = None  # why this rank refuses the call
         self.output_shape: torch.Size | None = None  # None: [T, H]
         self.padding_mask: Tensor | None = None  # True where the output is to be zero
@@ -92,6 +97,7 @@ class LayerCall:
         self, tokens: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, overlap: bool
     ) -> None:
         """Start to send tokens [T, H] along their routes [T, K]."""
+        self._gathers = self._can_gather(tokens, topk_idx)
         if (count := self._num_chunks) == 1:
             self._chunks = [Chunk(tokens, topk_idx, topk_weights)]
         else:  # empty chunks are sent too, so that every rank makes the same transfers
@@ -163,11 +169,23 @@ class LayerCall:
                 left = 1  # the other ranks stop at a dispatch that waits, since it raises
             refusal.abandon(self._dispatcher, self._site, self._x, exception, left)
 
+    def _can_gather(self, tokens: Tensor, topk_idx: Tensor) -> bool:
+        """A selective checkpoint's policy may ask to save the transfers, so there they are made."""
+        experts = self._experts
+        return (
+            gather.only_copies(self._dispatcher)
+            and not self._selective
+            and isinstance(experts, Experts)
+            and tokens.dim() == 2
+            and isinstance(topk_idx, Tensor)
+            and experts.can_gather(tokens, topk_idx.numel())
+        )
+
     def _compute(
         self, got: Dispatched, tokens: Tensor, chunk_weights: ChunkWeights | None
     ) -> ExpertOutput:
         forward = self._experts_forward
-        recomputes = self._recompute_dispatch and torch.is_grad_enabled()
+        recomputes = self._recompute_dispatch and torch.is_grad_enabled() and not self._gathers
         try:
             if recomputes:
                 rows = run_without_keeping_rows(forward, got, tokens, chunk_weights)
@@ -204,12 +222,15 @@ class LayerCall:
         site, dispatcher, (tokens, topk_idx, topk_weights) = self._site, self._dispatcher, chunk
         if self.error is not None:
             return start_refused_dispatch(site, dispatcher, self.error, tokens, topk_weights)
-        if overlap:
+        if overlap and not self._gathers:
             return start_dispatch_from(site, dispatcher, tokens, topk_idx, topk_weights)
-        got = dispatch_from(site, dispatcher, tokens, topk_idx, topk_weights)
+        send = gather.sort_routes if self._gathers else dispatch_from
+        got = send(site, dispatcher, tokens, topk_idx, topk_weights)
         return lambda: got
 
     def _send_back(self, output: ExpertOutput, overlap: bool) -> Callable[[], Tensor]:
+        if self._gathers:
+            return lambda: output.rows
         if overlap:
             return self._dispatcher.start_combine(*output)
         y = self._dispatcher.combine(*output)

@@ -78,9 +78,15 @@ class Request:
     options: Options
     header: Header
     stats: TransferStats
+    reads_spare_rows: bool = True  # of a dispatch, as its CallSite says
+
+    @property
+    def zeroes_tail(self) -> bool:
+        """Whether the spare rows of this dispatch's plan must be zero where gradients are taken."""
+        return self.reads_spare_rows or torch.is_anomaly_enabled()  # which reads every gradient
 
     def with_header(self, header: Header) -> "Request":
-        return Request(self.options, header, self.stats)
+        return Request(self.options, header, self.stats, self.reads_spare_rows)
 
     def refused(self, error: EPError, *, raised: bool = False) -> "Request":
         return self.with_header(self.header.refused(error, raised=raised))
@@ -160,7 +166,10 @@ class Transport(abc.ABC, Generic[P]):
     def redispatch(
         self, request: Request, plan: P, x: Tensor, blocking: bool
     ) -> Callable[[], Tensor]:
-        """Send x [T, H] along a saved plan, giving [N, H] with all padding zero."""
+        """Send x [T, H] along a saved plan, giving [N, H] with zeros between the segments.
+
+        The spare rows are zero too, if the plan's request asks for that.
+        """
 
     @abc.abstractmethod
     def combine(

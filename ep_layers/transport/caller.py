@@ -35,6 +35,7 @@ class CallSite(NamedTuple):
 
     caller: "Caller"
     options: tuple[tuple[str, object], ...]
+    reads_spare_rows: bool = True  # whether its experts may read the rows past the last segment
 
 
 class Place(NamedTuple):

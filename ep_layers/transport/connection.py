@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import hashlib
-import os
 import socket
 import weakref
 from collections.abc import Hashable
@@ -11,6 +10,7 @@ from typing import Any, TypedDict
 
 import torch
 
+from ep_layers import kernels
 from ep_layers.errors import EPError, InvalidInput
 from ep_layers.transport import checking, memory
 from ep_layers.transport.base import Options, Request, Transport
@@ -182,7 +182,7 @@ class Connection:
         name = f"{CALLER} {options.number} (mode {options.mode})"
         if site is None or self.group.size == 1:
             return options.number, name
-        caller, variant = site
+        caller, variant = site.caller, site.options
         if caller not in self.layers:
             rendezvous = Rendezvous(self.group, self._ordinal)
             self._meet(rendezvous, site, None)
@@ -274,7 +274,7 @@ class Connection:
             group_max_tokens=max(offer["max_tokens"] for offer in offers),
             group_min_rows=min(offer["max_rows"] for offer in offers),
             memory=min(memory.Capacity(*offer["memory"]) for offer in offers if offer["memory"]),
-            use_tma=os.environ.get("EP_LAYERS_DISABLE_TMA", "0") in ("", "0"),
+            use_tma=kernels.may_use_tma(),
         )
         return transport
 

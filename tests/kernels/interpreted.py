@@ -1,4 +1,4 @@
-"""The fused kernels in Triton's interpreter, which has float16 products but none of bfloat16."""
+"""The portable kernels in Triton's interpreter, which has float16 products but none of bfloat16."""
 
 from unittest import mock
 
@@ -7,23 +7,21 @@ import torch
 import triton
 from triton.runtime import interpreter
 
-from ep_layers.kernels.experts.tiles import Tiles
-from ep_layers.modules.experts import fused, gemm_config
-from ep_layers.modules.experts.gemm_config import GemmConfig
+import ep_layers as ep
+from ep_layers.kernels.experts import portable
+from ep_layers.modules.experts import fused
+from tests.modules.experts.gathering import check_gather
 from tests.modules.experts.problems import (
     ACTIVATIONS,
     Problem,
     assert_same_bits,
     check_chunks,
+    check_frozen,
     check_redispatch,
 )
 
 ON_CPU = {"dtype": torch.float16, "device": "cpu"}
-SMALL = Tiles(rows=16, columns=32, depth=32, stages=1, warps=4, chunk=16, group=2)
-
-
-def choosing(library=()):
-    return mock.patch.object(gemm_config, "choose", return_value=GemmConfig(*[SMALL] * 5, library))
+SMALL = portable.Tiles(rows=16, columns=32, depth=32, stages=1, warps=4)
 
 
 def mend_interpreter():
@@ -53,31 +51,32 @@ def mend_masks():
 def main():
     mend_interpreter()
     mend_masks()
-    with choosing():
+    with mock.patch.multiple(portable, LARGE=SMALL, FEW_ROWS=SMALL):
         for index, activation in enumerate(ACTIVATIONS):
-            Problem([0, 37, 0, 1, 16], 40, 24, activation, index >= 2, 5, **ON_CPU).check_fused()
+            problem = Problem([0, 37, 0, 1, 16], 40, 24, activation, index >= 2, 5, **ON_CPU)
+            problem.check_fused("portable")
         problem = Problem([17, 0, 3], 24, 40, **ON_CPU)
         assert check_redispatch(problem, fused=True)[0] == (20, 80)
-        results = problem.check_fused()
+        results = problem.check_fused("portable")
         with torch.no_grad():
             out = problem.experts(problem.dispatched(problem.rows, problem.weights))
         assert torch.equal(out, results["out"])
         problem.experts.num_sms = 1
         assert_same_bits(problem.run(fused=True), results)
-        with mock.patch.object(fused, "_LONG_SEGMENT", 1):
-            Problem([3, 40, 2], 16, 8, **ON_CPU).check_fused()
+        check_frozen(problem)
+        with mock.patch.object(fused, "_LONG_SEGMENT", 10):
+            Problem([3, 40, 2], 16, 8, **ON_CPU).check_fused("portable")
             check_chunks(Problem([3, 40, 2], 16, 8, **ON_CPU), fused=True)
+            check_gather(ep.EPMoELayer(24, 8, 2, 2, **ON_CPU), 21)
         check_chunks(Problem([5, 0, 0, 3, 0], 24, 8, spare=2, **ON_CPU), fused=True)
         with torch.autograd.set_detect_anomaly(True):
             nothing = Problem([0, 0], 16, 8, spare=4, **ON_CPU)
             nothing.errors(nothing.run(fused=True))
-    with choosing(library=GemmConfig._fields[:5]):
-        Problem([9, 0, 12], 16, 24, bias=True, **ON_CPU).check_fused()
-        Problem([9, 0, 12], 16, 24, spare=3, **ON_CPU).check_fused()
-        for activation in "swiglu", "squared_relu":
-            Problem([9, 0, 12], 16, 264, activation, **ON_CPU).check_fused()
-    Problem([130, 3], 72, 136, **ON_CPU).check_fused()
-    Problem([2, 0, 9], 72, 40, **ON_CPU).check_fused()
+        static = {"max_tokens_per_rank": 21, "max_recv_rows": 50, "linear_bias": True}
+        for options, num_tokens in (static, 21), ({"num_chunks": 2}, 5), ({}, 0):
+            check_gather(ep.EPMoELayer(40, 16, 3, 2, **options, **ON_CPU), num_tokens)
+    Problem([130, 3], 72, 136, **ON_CPU).check_fused("portable")
+    Problem([2, *[0] * 128, 9], 8, 8, **ON_CPU).check_fused("portable")
 
 
 if __name__ == "__main__":

@@ -296,7 +296,7 @@ def products_fail(env, name):
         for kind in kinds if env.rank == 1 else []:
             stack.enter_context(mock.patch.object(kind, name, fail))
         if env.rank == 1:
-            fused = "forward" if name == "rows" else name
+            fused = "forward" if name == "rows" else "_weight_grad"
             stack.enter_context(mock.patch.object(fused_experts._FusedGemms, fused, fail))
         yield
 

@@ -112,7 +112,7 @@ __device__ inline void allow_next_kernel() {
 #endif
 }
 
-#if EP_HAS_TMA
+// The rest needs sm_90, so only code that is compiled for it may call these.
 
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -181,7 +181,5 @@ __device__ inline void bulk_wait_read() {
 
 // This thread's bulk stores have landed.
 __device__ inline void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
-
-#endif
 
 }  // namespace ep

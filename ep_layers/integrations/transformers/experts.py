@@ -11,7 +11,7 @@ from ep_layers.modules.experts.activations import CLAMP_ALPHA, CLAMP_LIMIT, acti
 from ep_layers.modules.experts.chunk_weights import Matrices
 from ep_layers.modules.experts.eager import Redispatch, grouped_linear, scaled_bias
 from ep_layers.modules.experts.experts import Experts
-from ep_layers.modules.experts.fused import unsupported_reason
+from ep_layers.modules.experts.gather import Gathered
 from ep_layers.modules.experts.grouped_gemm import library_gemm
 from ep_layers.modules.layer_call import LayerCall
 from ep_layers.modules.layer_checks import compute_dtype
@@ -93,6 +93,15 @@ class InterleavedExperts(ParallelExperts):
     eager path's activations would take more memory, and so never for decoding.
     """
 
+    def can_gather(self, x: Tensor, num_rows: int) -> bool:
+        count, _, hidden_size = self.down_proj.shape
+        worth_copying = self.fused or 4 * num_rows > count * hidden_size
+        return worth_copying and super().can_gather(x, num_rows)
+
+    @property
+    def _width(self) -> int:
+        return self.down_proj.shape[1]
+
     def _compute(
         self,
         got: Dispatched,
@@ -103,13 +112,11 @@ class InterleavedExperts(ParallelExperts):
         rows, weights = got.tokens, got.weights
         up, down, up_bias, down_bias = matrices
         assert up_bias is not None and down_bias is not None
-        count, width, hidden_size = down.shape
-        worth_copying = self.fused is None and 4 * len(rows) > count * hidden_size
-        if self.fused or (worth_copying and unsupported_reason(rows, width) is None):
+        if self.fused or isinstance(got, Gathered) or self.can_gather(rows, len(rows)):
             ours = _gates_first(up.mT), down.mT.contiguous(), _gates_first(up_bias), down_bias
             return super()._compute(got, Matrices(*ours), redispatch, passes_on)
 
-        gemm = library_gemm(rows, width, got.offsets, got.tokens_per_expert_cpu)
+        gemm = library_gemm(rows, self._width, got.offsets, got.tokens_per_expert_cpu)
 
         def linear(inputs: Tensor, matrix: Tensor, bias: Tensor, scales: Tensor) -> Tensor:
             product = grouped_linear(inputs, matrix.mT, gemm)

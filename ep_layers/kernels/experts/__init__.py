@@ -1,5 +1,5 @@
-"""The experts' Triton kernels for Hopper. Importing any module here but `tiles` imports Triton.
+"""The experts' grouped GEMMs: CUDA kernels for Hopper, and Triton kernels for GPUs without TMA.
 
 N rows in E segments that end at `offsets`, H hidden size, I expert width. A row of
-pre-activations has G parts of I: gates and then ups, or only ups.
+pre-activations has P values: I gates and then I ups, or only the ups.
 """

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ACTIVATIONS = ("swiglu", "geglu", "clamped_swiglu", "squared_relu")
 CLAMP_ALPHA, CLAMP_LIMIT = 1.702, 7.0
 
 

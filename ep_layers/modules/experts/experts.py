@@ -7,7 +7,9 @@ from ep_layers.errors import InvalidInput
 from ep_layers.modules.experts.activations import is_gated
 from ep_layers.modules.experts.chunk_weights import ChunkWeights, Matrices
 from ep_layers.modules.experts.eager import Redispatch, eager_experts
-from ep_layers.modules.experts.fused import fused_experts, unsupported_reason
+from ep_layers.modules.experts.fused import fused_experts
+from ep_layers.modules.experts.gather import Gathered
+from ep_layers.modules.experts.kernel_choice import unsupported_reason
 from ep_layers.modules.sharding import ExpertModule, ExpertSharding
 from ep_layers.plan import Dispatched
 from ep_layers.validation import check_flag
@@ -71,6 +73,8 @@ class Experts(ExpertModule):
     ) -> Tensor:
         """The rows [N, H] for combine, in the tokens' dtype and already weighted.
 
+        For `Gathered` rows it returns the tokens' sums [T, H] instead.
+
         Args:
             redispatch: starts the dispatch again and returns a hook that gives `got.tokens`.
                 The rows are then not kept: each backward calls it once, on every rank.
@@ -83,6 +87,17 @@ class Experts(ExpertModule):
         if chunk_weights is not None:
             chunk_weights.matrices = matrices._replace(**dict(zip(passes_on, passed, strict=True)))
         return out
+
+    def can_gather(self, x: Tensor, num_rows: int) -> bool:
+        """Whether `forward` takes up to `num_rows` rows that are `Gathered` from x [T, H]."""
+        return self.fused is not False and self._unsupported_reason(x, num_rows) is None
+
+    def _unsupported_reason(self, rows: Tensor, num_rows: int) -> str | None:
+        return unsupported_reason(rows, self._width, num_rows, required=bool(self.fused))
+
+    @property
+    def _width(self) -> int:
+        return self.down_proj.shape[-1]
 
     def _matrices(self, dtype: torch.dtype, chunk_weights: ChunkWeights | None) -> Matrices:
         if chunk_weights is not None and chunk_weights.matrices is not None:
@@ -101,16 +116,16 @@ class Experts(ExpertModule):
         passes_on: tuple[str, ...],
     ) -> tuple[Tensor, ...]:
         """The output rows, and then the matrices that `passes_on` names."""
-        rows = got.tokens
-        if self.fused is not False:
-            reason = unsupported_reason(rows, matrices.down.shape[-1])
+        rows, gathers = got.tokens, isinstance(got, Gathered)
+        if self.fused is not False or gathers:
+            reason = None if gathers else self._unsupported_reason(rows, len(rows))
             if reason is not None and self.fused:
                 raise InvalidInput(
                     f"fused is True on rank {self.sharding.rank}, but {reason}; leave fused unset"
                 )
-            # No rows have no address to give a kernel. Both paths build the same gradients and
-            # make the same transfers, so ranks need not agree on the choice.
-            if reason is None and rows.shape[0]:
+            # Both paths build the same gradients and make the same transfers, so ranks need not
+            # agree on the choice.
+            if reason is None:
                 run = fused_experts
                 if torch.compiler.is_compiling():
                     run = torch.compiler.disable(run)

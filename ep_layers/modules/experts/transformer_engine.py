@@ -46,6 +46,9 @@ class EngineExperts(Experts):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_linears": {}}
 
+    def can_gather(self, x: Tensor, num_rows: int) -> bool:
+        return False
+
     def forward(
         self,
         got: Dispatched,

@@ -127,7 +127,7 @@ class MappedTransport(Transport[PeerPlan]):
             tensors, launch = self._hold_plan(plan), self._prepare(request, plan.window_size)
             rows, scales = new_rows(request.header, plan.num_rows, tensors.new)
             output = launch_args.output_args(
-                rows=rows.data_ptr(), scales=address(scales), zeroes_tail=True
+                rows=rows.data_ptr(), scales=address(scales), zeroes_tail=plan.request.zeroes_tail
             )
             args = launch_args.dispatch_args(
                 plan=plan.args, routing=None, x=tensors.hold(x), output=output
@@ -242,7 +242,8 @@ class MappedTransport(Transport[PeerPlan]):
             rows=rows.data_ptr(),
             weights=weights.data_ptr(),
             scales=0 if scales is None else scales.data_ptr(),
-            zeroes_tail=torch.is_grad_enabled(),  # the experts may need gradients if x does not
+            # The experts may need gradients even if x does not.
+            zeroes_tail=torch.is_grad_enabled() and request.zeroes_tail,
         )
         plan = build(
             PeerPlan,

@@ -1,18 +1,34 @@
 """Experts on made-up rows, and their error against float64."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import math
+from unittest import mock
 
 import torch
 
+from ep_layers.kernels.experts.segments import Segments
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
 from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.sharding import ExpertSharding
 from ep_layers.plan import Dispatched, Plan
 
 ACTIVATIONS = ["swiglu", "geglu", "clamped_swiglu", "squared_relu"]
+
+
+@contextlib.contextmanager
+def launches():
+    """A list of the fused GEMMs that are launched: their kernels' module, and the problem."""
+    seen, launch = [], Segments._launch
+
+    def record(self, problem):
+        seen.append((self._kernels.__name__.rpartition(".")[2], problem))
+        launch(self, problem)
+
+    with mock.patch.object(Segments, "_launch", record):
+        yield seen
 
 
 @dataclasses.dataclass
@@ -97,16 +113,15 @@ class Problem:
         grads = torch.autograd.grad(out, list(given.values()), self.grad[segment].double())
         return {"out": out.detach(), **dict(zip(given, grads, strict=True))}
 
-    def check_fused(self):
+    def check_fused(self, kernels):
         """The fused path's error is at most 1.5 times the plain path's, in every result."""
-        from ep_layers.kernels import triton_launch
-
-        before = triton_launch.num_launches
-        plain = self.run(fused=False)
-        assert triton_launch.num_launches == before
-        self._poison()
-        fused = self.run(fused=True)
-        assert triton_launch.num_launches > before
+        with launches() as seen:
+            plain = self.run(fused=False)
+            assert not seen
+            self._poison()
+            fused = self.run(fused=True)
+        assert len(seen) >= 6 and {name for name, _ in seen} == {kernels}
+        seen.clear()
         ours, theirs = self.errors(fused, plain)
         table = ", ".join(f"{name} {ours[name]:.2e} / {theirs[name]:.2e}" for name in ours)
         print(f"H={self.hidden} I={self.width} {self.activation}, fused / plain: {table}")
@@ -188,3 +203,21 @@ def check_redispatch(problem, fused):
     assert tuple(problem.rows.shape) not in kept
     assert_same_bits(again, problem.run(fused))
     return kept
+
+
+def check_frozen(problem):
+    """No weight gradient is computed, and neither the rows nor the hidden rows exist for one."""
+    expected, kept = problem.run(fused=True), []
+    problem.experts.requires_grad_(False)
+    inputs = problem.rows.clone().requires_grad_(), problem.weights.clone().requires_grad_()
+    with (
+        torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t),
+        launches() as seen,
+    ):
+        grads = torch.autograd.grad(
+            problem.experts(problem.dispatched(*inputs)), inputs, problem.grad
+        )
+    assert [each.gemm.name for _, each in seen] == ["UP", "DOWN", "DOWN_BACKWARD", "UP_BACKWARD"]
+    assert seen[2][1].out is None
+    assert [shape for shape in kept if len(shape) == 2] == [(len(problem.rows), 2 * problem.width)]
+    assert_same_bits(dict(zip(["rows", "weights"], grads, strict=True)), expected)

@@ -1,13 +1,18 @@
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 
 import ep_layers as ep
-from ep_layers.modules.experts import gemm_config
 from tests.backends import skip_unless_gpu_has
-from tests.modules.experts.problems import Problem, assert_same_bits, check_chunks, check_redispatch
+from tests.modules.experts.gathering import check_gather
+from tests.modules.experts.problems import (
+    Problem,
+    assert_same_bits,
+    check_chunks,
+    check_frozen,
+    check_redispatch,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -22,17 +27,27 @@ RAGGED = [0, 1, 127, 0, 128, 129, 2500, 63, 0]
 
 
 @pytest.fixture(autouse=True)
-def hopper():
+def fused_by_default():
     skip_unless_gpu_has("fused experts")
     yield
     torch.cuda.empty_cache()
 
 
+@pytest.fixture(params=["hopper", "portable"])
+def kernels(request, monkeypatch):
+    """Hopper runs both sets of kernels."""
+    if request.param == "portable":
+        monkeypatch.setenv("EP_LAYERS_DISABLE_TMA", "1")
+    elif torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("this GPU is not a Hopper")
+    return request.param
+
+
 @pytest.mark.parametrize("shape", SHAPES)
-def test_error_bound_on_model_shapes(shape):
+def test_error_bound_on_model_shapes(kernels, shape):
     num_rows, num_experts, hidden, width = SHAPES[shape]
     routes = torch.randint(num_experts, [num_rows], generator=torch.Generator().manual_seed(0))
-    Problem(routes.bincount().tolist(), hidden, width).check_fused()
+    Problem(routes.bincount().tolist(), hidden, width).check_fused(kernels)
 
 
 @pytest.mark.parametrize(
@@ -47,41 +62,81 @@ def test_error_bound_on_model_shapes(shape):
         ([100, 20000, 0, 100], 264, 136, {}),
         ([70, 0, 200] * 50, 72, 40, {}),
         ([1, 0, 0, 3, 70, 0], 1032, 520, {"spare": 100}),
+        ([1, 0, 0, 3, 30, 0], 1032, 520, {"bias": True}),
+        ([193, 64, 65, 256, 257], 328, 648, {"activation": "squared_relu", "bias": True}),
     ],
 )
-def test_error_bound_on_odd_sizes(counts, hidden, width, options):
-    Problem(counts, hidden, width, **options).check_fused()
+def test_error_bound_on_odd_sizes(kernels, counts, hidden, width, options):
+    Problem(counts, hidden, width, **options).check_fused(kernels)
+
+
+def test_bits_depend_on_neither_the_run_nor_the_number_of_sms(kernels):
+    problem = Problem(RAGGED, 1032, 520, spare=9)
+    expected = problem.run(fused=True)
+    for problem.experts.num_sms in None, 1, 2, 7, 10_000:
+        assert_same_bits(problem.run(fused=True), expected)
+
+
+def test_bits_do_not_change_when_other_kernels_take_sms_away(kernels):
+    """Short sums over many tiles, so that the rings of tiles and operands turn quickly."""
+    problem, other = Problem([700, 0, 130, 1] * 64, 72, 264, spare=1), torch.cuda.Stream()
+    expected, matrix = problem.run(fused=True), problem.rows[:2048, :1] * problem.rows[:2048, 0]
+    other.wait_stream(torch.cuda.current_stream())
+    for size in range(64, 2048, 64):
+        with torch.cuda.stream(other):
+            for _ in range(20):
+                matrix[:size] @ matrix
+        assert_same_bits(problem.run(fused=True), expected)
+    torch.cuda.synchronize()
+
+
+def test_chunks_add_to_one_gradient(kernels):
+    check_chunks(Problem([*RAGGED, 5, 0], 520, 264, spare=5), fused=True)
+    check_chunks(Problem([100, 20000, 0, 0, 100], 264, 136), fused=True)
+
+
+def test_frozen_experts_get_no_weight_gradient_and_keep_no_rows(kernels):
+    check_frozen(Problem(RAGGED, 136, 72))
 
 
 @pytest.mark.parametrize(
-    ("name", "spare"), [("LARGE", 5), ("HUGE", 0), ("HUGE", 5), ("FEW_ROWS", 5), ("FEWEST_ROWS", 5)]
+    ("sizes", "options"),
+    [
+        ((520, 264, 6, 3), {}),
+        ((136, 72, 300, 8), {"activation": "squared_relu", "dtype": torch.float16}),
+        ((264, 136, 4, 2), {"activation": "clamped_swiglu", "linear_bias": True}),
+        ((264, 136, 4, 2), {"num_chunks": 3, "recompute_dispatch": True}),
+        ((264, 136, 4, 2), {"max_tokens_per_rank": 1000, "max_recv_rows": 2500}),
+        ((264, 136, 4, 2), {"max_tokens_per_rank": 1000, "mode": "low_latency"}),
+        ((264, 136, 4, 2), {"transport": "collective"}),
+    ],
 )
-def test_error_bound_with_the_choices_for_other_sizes(name, spare):
-    with mock.patch.object(gemm_config, "choose", return_value=getattr(gemm_config, name)):
-        Problem(RAGGED, 520, 264, spare=spare).check_fused()
+def test_one_rank_gathers_its_rows(kernels, sizes, options):
+    layer = ep.EPMoELayer(*sizes, **{"dtype": torch.bfloat16, "device": "cuda"} | options)
+    for num_tokens in 901, 1, 0:
+        check_gather(layer, num_tokens)
 
 
-@pytest.mark.parametrize("width", [264, 2056])
-def test_error_bound_with_every_product_from_the_library(width):
-    choice = gemm_config.HUGE._replace(library=gemm_config.GemmConfig._fields[:5])
-    with mock.patch.object(gemm_config, "choose", return_value=choice):
-        Problem(RAGGED, 520, width).check_fused()
+def test_one_rank_gathers_a_segment_that_is_too_long_for_one_block(kernels):
+    check_gather(ep.EPMoELayer(72, 40, 2, 2, dtype=torch.bfloat16, device="cuda"), 9000)
 
 
-@pytest.mark.parametrize("budgets", [(None, None), (1, 7, 10_000)])
-def test_bits_depend_on_neither_the_run_nor_the_size_of_a_budget(budgets):
-    problem, runs = Problem(RAGGED, 1032, 520, spare=9), []
-    for num_sms in budgets:
-        problem.experts.num_sms = num_sms
-        runs.append(problem.run(fused=True))
-        assert_same_bits(runs[-1], runs[0])
+def test_a_failed_call_on_one_rank_gives_nan_and_its_error():
+    options = {"max_tokens_per_rank": 64, "max_recv_rows": 100, "dtype": torch.bfloat16}
+    layer = ep.EPMoELayer(72, 40, 4, 2, device="cuda", **options)
+    for num_tokens in 64, 65:  # too many rows, and too many tokens
+        y = layer(torch.randn(num_tokens, 72, dtype=torch.bfloat16, device="cuda"))
+        y.sum().backward()
+        assert y.isnan().all()
+        with pytest.raises(ep.CapacityExceeded):
+            layer.dispatcher.check()
 
 
-@pytest.mark.parametrize("name", ["LARGE", "SMALL"])
-def test_chunks_add_to_one_gradient(name):
-    with mock.patch.object(gemm_config, "choose", return_value=getattr(gemm_config, name)):
-        check_chunks(Problem([*RAGGED, 5, 0], 520, 264, spare=5), fused=True)
-        check_chunks(Problem([100, 20000, 0, 0, 100], 264, 136), fused=True)
+def test_parameters_that_do_not_fit_the_rows_are_refused():
+    problem = Problem([5, 9], 64, 16)
+    problem.experts.down_proj.data = problem.experts.down_proj.data[:, :32]
+    with pytest.raises(ep.InvalidInput, match=r"is \[2, 32, 16\] .* need \[2, 64, 16\]"):
+        problem.run(fused=True)
 
 
 @pytest.mark.parametrize(("dtype", "spare"), [(torch.bfloat16, 0), (torch.float16, 3)])
@@ -89,7 +144,7 @@ def test_chunks_add_to_one_gradient_on_the_plain_path(dtype, spare):
     check_chunks(Problem([50, 0, 0, 30, 0], 136, 72, spare=spare, dtype=dtype), fused=False)
 
 
-def test_backward_may_be_a_threads_first_cuda_call():
+def test_backward_may_be_a_threads_first_cuda_call(kernels):
     problem = Problem(RAGGED, 136, 72)
     expected = problem.run(fused=True)["rows"]
     rows = problem.rows.requires_grad_()
@@ -109,7 +164,7 @@ def test_only_the_pre_activations_are_kept_with_redispatch():
     assert [shape for shape in kept if len(shape) == 2] == [(sum(RAGGED), 2 * 72)]
 
 
-def test_decoding_reads_only_the_experts_that_were_hit():
+def test_decoding_reads_only_the_experts_that_were_hit(kernels):
     problem = Problem([1, 0, 0, 3, 17, 0], 1032, 520, spare=40)
     expected = problem.run(fused=True)["out"]
     with torch.no_grad():
@@ -123,7 +178,7 @@ def test_decoding_reads_only_the_experts_that_were_hit():
     ("hidden", "dtype", "fused"),
     [(136, torch.bfloat16, True), (136, torch.float32, None), (100, torch.bfloat16, None)],
 )
-def test_a_graph_follows_new_counts(hidden, dtype, fused):
+def test_a_graph_follows_new_counts(kernels, hidden, dtype, fused):
     problem = Problem([300, 0, 500, 224], hidden, 72, spare=1, dtype=dtype)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
@@ -137,7 +192,7 @@ def test_a_graph_follows_new_counts(hidden, dtype, fused):
         assert_same_bits(captured, problem.run(fused))
 
 
-def test_rows_past_two_to_the_32_bytes():
+def test_rows_past_two_to_the_32_bytes(kernels):
     long = Problem([262_144, 129], 8192, 8, spare=1)
     results = long.run(fused=True)
     short = Problem([0, 129], 8192, 8, spare=1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ep_layers as ep
-from ep_layers.modules.experts import gemm_config, grouped_gemm
+from ep_layers.modules.experts import grouped_gemm, kernel_choice
 from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.sharding import ExpertSharding
 from tests.modules.experts.problems import ACTIVATIONS, Problem, check_redispatch
@@ -36,12 +36,26 @@ def test_few_rows_need_no_counts_on_the_host(counts, bias):
     assert all(error < 1e-12 for error in errors.values()), errors
 
 
-@pytest.mark.parametrize("rows", [1, 32, 1024, 10**6])
-@pytest.mark.parametrize("size", [256, 8192])
-def test_an_sm_budget_gets_no_library_and_one_block_on_an_sm(rows, size):
-    *tiles, library = gemm_config.choose(rows, size, size, budgeted=True)
-    assert not library
-    assert {each.blocks_per_sm for each in tiles} == {1}
+@pytest.mark.parametrize(
+    ("major", "is_built", "by_default", "if_required"),
+    [
+        (7, True, None, None),
+        (8, True, "portable", "portable"),
+        (9, True, "hopper", "hopper"),
+        (9, False, "portable", "portable"),
+        (10, True, None, "portable"),
+    ],
+)
+def test_each_gpu_gets_its_kernels(monkeypatch, major, is_built, by_default, if_required):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(kernel_choice, "capability", lambda device: major)
+    monkeypatch.setattr(kernel_choice, "_has_extension", lambda: is_built)
+    rows = torch.empty(4, 8, dtype=torch.bfloat16)
+    name = kernel_choice.kernels_for(rows.device).__name__.rpartition(".")[2]
+    for required, expected in (False, by_default), (True, if_required):
+        assert (
+            None if kernel_choice.unsupported_reason(rows, 8, 4, required) else name
+        ) == expected
 
 
 @pytest.mark.parametrize("counts", [[5, 0, 11], [0, 0]])

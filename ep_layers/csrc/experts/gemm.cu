@@ -1,0 +1,105 @@
+// The experts' grouped GEMMs for sm_90a: one persistent kernel, with an epilogue for each GEMM.
+//
+// Warpgroup 0 loads (loader.cuh). Warpgroups 1 and 2 each multiply 64 rows by 256 columns, and
+// between the steps of a tile they finish the tile before it (epilogue.cuh). The blocks of a
+// cluster take different rows and share the loads of b.
+//
+// Clusters draw tiles from a counter as they come free (tiles.cuh), so none waits for another and
+// any number of them may be resident. One warpgroup sums each result, in a fixed order, so the bits
+// do not depend on which cluster draws it.
+#include "epilogue.cuh"
+#include "loader.cuh"
+
+namespace ep::experts {
+namespace {
+
+template <typename T, Gemm kGemm>
+__device__ __forceinline__ void start_step(Accumulator& sums, Stage stage, int box, bool adds) {
+  constexpr bool kSumsRowsOfA = kIsWeightGrad<kGemm>, kSumsRowsOfB = kGemm != kUp && kGemm != kDown;
+  // A depth of 16 is 16 rows of 128 bytes, or 32 bytes of each row. Descriptors count 16 bytes.
+  constexpr int kNextOfA = kSumsRowsOfA ? 128 : 2, kNextOfB = kSumsRowsOfB ? 128 : 2;
+  const uint32_t a = describe_boxes(stage.a(box)), b = describe_boxes(stage.b(0));
+  begin_mmas();
+#pragma unroll
+  for (int i = 0; i < kBox / 16; ++i) {
+    start_mma<T, kSumsRowsOfA, kSumsRowsOfB>(sums, a + i * kNextOfA, b + i * kNextOfB,
+                                             adds || i > 0);
+  }
+  commit_mmas();
+}
+
+template <typename T, Gemm kGemm>
+__device__ __forceinline__ void run_multiplier(const Problem& problem, int warp) {
+  constexpr int kPrefetchLead = 3;  // steps before a tile's end
+  const int box = warp / 4;
+  Epilogue<T, kGemm> epilogue(problem, warp);
+  TileQueue<kGemm> queue;
+  Stage stage;
+  Accumulator sums;
+  while (true) {
+    const Tile<kGemm> tile = queue.take();
+    const int num_steps = tile.expert < 0 ? 0 : tile.num_steps(problem);
+    const int top = tile.top(box) + warp % 4 * 16;
+    if (num_steps > 0 && tile.top(box) < tile.bottom(problem)) {
+#pragma unroll 1
+      for (int step = 0; step < num_steps; ++step, stage.advance()) {
+        stage.wait_until_full();
+        start_step<T, kGemm>(sums, stage, box, step > 0);
+        wait_for_earlier_mmas();
+        if (step > 0) stage.release_previous();
+        if (epilogue.is_pending()) epilogue.run_piece();
+        if (step == num_steps - kPrefetchLead) epilogue.prefetch(tile, top);
+      }
+      wait_for_all_mmas(sums);
+      stage.release_previous();
+      while (epilogue.is_pending()) epilogue.run_piece();
+      epilogue.begin(sums, tile, top);
+    } else {
+      // This warpgroup has no rows. It passes the stages on, and finishes its last tile meanwhile.
+#pragma unroll 1
+      for (int step = 0; step < num_steps || epilogue.is_pending(); ++step) {
+        if (step < num_steps) {
+          stage.wait_until_full();
+          __syncwarp();
+          stage.advance();
+          stage.release_previous();
+        }
+        if (epilogue.is_pending()) epilogue.run_piece();
+      }
+      if (num_steps == 0) return;
+    }
+  }
+}
+
+template <typename T, Gemm kGemm>
+__global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ GemmArgs args) {
+  const int warp = uniform(warp_idx());
+  init_barriers(args.problem.row_index != nullptr);
+  // Both roles end in cluster_sync: a block must outlive what the others send to it.
+  if (warp < kLoaderThreads / 32) {
+    shrink_registers<56>();
+    run_loader<kGemm>(args, warp);
+    cluster_sync();
+  } else {
+    grow_registers<224>();
+    run_multiplier<T, kGemm>(args.problem, warp - kLoaderThreads / 32);
+    cluster_sync();
+  }
+}
+
+template <typename T>
+const void* kernel_of(Gemm gemm) {
+  void (*const kernels[kNumGemms])(GemmArgs) = {
+      grouped_gemm<T, kUp>,           grouped_gemm<T, kDown>,
+      grouped_gemm<T, kDownBackward>, grouped_gemm<T, kUpBackward>,
+      grouped_gemm<T, kWeightGrad>,   grouped_gemm<T, kTransposedWeightGrad>};
+  return reinterpret_cast<const void*>(kernels[gemm]);
+}
+
+}  // namespace
+
+const void* gemm_kernel(Gemm gemm, bool is_half) {
+  return is_half ? kernel_of<half>(gemm) : kernel_of<nv_bfloat16>(gemm);
+}
+
+}  // namespace ep::experts

@@ -1,0 +1,73 @@
+// The experts' grouped GEMMs on Hopper, as the host sees them.
+//
+// N rows lie in E segments that end at `offsets`. H is the hidden size and I the expert width. A
+// row of pre-activations has P values: I gates and then I ups, or only the ups. Every matrix is
+// row-major, has 16-bit elements and a multiple of 8 columns, and starts at a multiple of 16 bytes.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace ep::experts {
+
+enum Gemm {
+  // pre = a [N, H] × b [E, P, H]ᵀ + bias, and out [N, I] = activation(pre) · weights.
+  kUp,
+  // out [N, H] = a [N, I] × b [E, H, I]ᵀ + bias · weights.
+  kDown,
+  // From a [N, H] × b [E, H, I] and pre: grad_pre, `shares`, and in `out` the result of kUp again.
+  kDownBackward,
+  // out [N, H] = a [N, P] × b [E, P, H].
+  kUpBackward,
+  // out[e] = a[segment e]ᵀ × b[segment e].
+  kWeightGrad,
+  // out[e] = b[segment e]ᵀ × a[segment e], for where the gathered rows are the second factor.
+  kTransposedWeightGrad,
+  kNumGemms
+};
+
+enum Activation { kSwiglu, kGeglu, kClampedSwiglu, kSquaredRelu };
+
+constexpr int kBox = 64;           // rows and columns of one load, and the depth of one step
+constexpr int kTileColumns = 256;  // of a block's accumulator, which has two boxes of rows
+constexpr int kThreads = 384;
+constexpr int kSharedBytes = 226 * 1024;
+constexpr int kRaggedRows = 1 << 30;  // more than any segment has; see `ragged` in launch.cpp
+
+struct Problem {
+  const void* a;
+  const int* row_index;  // [N] or null: row i of the operand is a[row_index[i]], or zeros for -1
+  const void* b;
+  void* out;
+  const int* offsets;  // [E]
+  uint32_t* counter;   // zero before and after the launch, which must have it to itself
+  int num_experts;
+  int num_rows;   // N
+  int a_columns;  // the depth of the sum, except in a weight gradient
+  int width;      // the columns of `out`, or of `b` in a weight gradient
+  Activation activation;
+  void* pre;             // [N, P]; in kUp it may be null
+  void* grad_pre;        // [N, P]
+  const void* bias;      // [E, P] or [E, H], or null
+  const float* weights;  // [N]
+  float* shares;         // [ceil(I / 256), N], whose sum is the gradient of `weights`
+  bool accumulates;      // a weight gradient is added to `out`
+  int longest;           // a weight gradient leaves out the experts that have more rows than this
+};
+
+struct GemmArgs {
+  CUtensorMap a_map, b_map;
+  Problem problem;
+};
+
+const void* gemm_kernel(Gemm gemm, bool is_half);
+
+// Loads the kernels on a device of compute capability 9.0.
+void load_gemms(int device);
+
+// Runs on at most `num_sms` SMs, in clusters of `cluster_size` blocks.
+void launch_gemm(Gemm gemm, bool is_half, const Problem& problem, int num_sms, int cluster_size,
+                 int device, uintptr_t stream);
+
+}  // namespace ep::experts

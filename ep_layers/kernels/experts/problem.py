@@ -1,0 +1,57 @@
+"""One GEMM, as either set of kernels takes it. csrc/experts/gemm.h defines each and its fields."""
+
+import enum
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from ep_layers.choices import ACTIVATIONS
+
+MAX_ROWS = 2**30 - 1
+MAX_SIZE = 2**21  # of H and I
+
+
+class Gemm(enum.IntEnum):
+    UP = 0
+    DOWN = 1
+    DOWN_BACKWARD = 2
+    UP_BACKWARD = 3
+    WEIGHT_GRAD = 4
+    TRANSPOSED_WEIGHT_GRAD = 5
+
+
+class Problem(NamedTuple):
+    gemm: Gemm
+    a: Tensor
+    row_index: Tensor | None
+    b: Tensor
+    out: Tensor | None
+    width: int
+    activation: str = ACTIVATIONS[0]
+    pre: Tensor | None = None
+    grad_pre: Tensor | None = None
+    bias: Tensor | None = None
+    weights: Tensor | None = None
+    shares: Tensor | None = None
+    accumulates: bool = False
+    longest: int = MAX_ROWS
+
+
+class Schedule(NamedTuple):
+    """What all GEMMs of one call share."""
+
+    offsets: Tensor
+    counter: Tensor  # from which blocks draw their tiles; each launch leaves it zero
+    num_rows: int
+    rows_per_expert: float  # an estimate, by which the tiles are chosen
+    max_sms: int | None
+
+
+class Kernels(Protocol):
+    """The module `hopper` or `portable`."""
+
+    def tile_columns(self, schedule: Schedule) -> int:
+        """The columns that each row of `shares` covers."""
+
+    def launch(self, problem: Problem, schedule: Schedule) -> None:
+        """Queue the GEMM on the current stream."""

@@ -1,0 +1,49 @@
+"""With one rank no token has to move, so the fused GEMMs gather their rows from x itself.
+
+The Dispatcher still checks and sorts the routes, and sums the results. What it dispatches is each
+token's number, so that the rows it returns are the index to gather by.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ep_layers.dispatcher import Dispatcher, connection_of, dispatch_from
+from ep_layers.plan import Dispatched, build
+from ep_layers.transport.caller import CallSite
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gathered(Dispatched):
+    """Here `tokens` is x [T, H], and row i is `tokens[row_index[i]]`.
+
+    Experts return for it the sums [T, H], and give their gradients to x and `topk_weights`.
+    """
+
+    row_index: Tensor  # [N] int32
+    topk_weights: Tensor  # [T, K]
+    dispatcher: Dispatcher
+
+
+def only_copies(dispatcher: Dispatcher) -> bool:
+    """Whether a dispatch would do nothing to the tokens but repeat and reorder them."""
+    connection = connection_of(dispatcher)
+    options = connection.options
+    return connection.group.size == options.expert_alignment == 1 and options.quantization is None
+
+
+def sort_routes(
+    site: CallSite, dispatcher: Dispatcher, x: Tensor, topk_idx: Tensor, topk_weights: Tensor
+) -> Gathered:
+    """In place of a dispatch."""
+    numbers = torch.arange(len(x), dtype=torch.int32, device=x.device).view(torch.float32)
+    with torch.no_grad():
+        got = dispatch_from(site, dispatcher, numbers.view(-1, 1), topk_idx, topk_weights)
+    return build(
+        Gathered,
+        **vars(got) | {"tokens": x},
+        row_index=got.tokens.view(-1).view(torch.int32),
+        topk_weights=topk_weights,
+        dispatcher=dispatcher,
+    )

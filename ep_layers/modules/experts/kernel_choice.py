@@ -1,0 +1,78 @@
+"""Which of the two sets of fused kernels runs on a device, and what rules both out."""
+
+import functools
+import importlib
+import logging
+import os
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ep_layers import kernels
+from ep_layers.kernels.experts import hopper
+from ep_layers.kernels.experts.problem import MAX_ROWS, MAX_SIZE, Kernels
+from ep_layers.modules.experts.grouped_gemm import ALIGNMENT, capability
+
+_OLDEST_TRITON = (3, 6)
+
+_log = logging.getLogger("ep_layers")
+
+
+def unsupported_reason(rows: Tensor, width: int, num_rows: int, required: bool) -> str | None:
+    """Why the fused kernels do not run `num_rows` rows like `rows` through experts of this `width`.
+
+    Unless they are `required`, GPUs after Hopper keep PyTorch's grouped GEMM.
+    """
+    major = capability(rows.device)
+    interpreted = not rows.is_cuda and os.environ.get("TRITON_INTERPRET") == "1"
+    if major < 8 and not interpreted:
+        return f"the rows are on {rows.device}, which is not a GPU of compute capability 8 or later"
+    if major > 9 and not required:
+        return f"they are not the default for compute capability {major}"
+    if rows.dtype not in (torch.bfloat16, torch.float16):
+        return f"the rows are {rows.dtype}, not torch.bfloat16 or torch.float16"
+    hidden_size = rows.shape[1]
+    if hidden_size % ALIGNMENT or width % ALIGNMENT or max(hidden_size, width) > MAX_SIZE:
+        return (
+            f"the hidden size is {hidden_size} and the width {width}, but both must be "
+            f"multiples of {ALIGNMENT} and at most {MAX_SIZE}"
+        )
+    if num_rows > MAX_ROWS:
+        return f"there are {num_rows} rows, and the limit is {MAX_ROWS}"
+    return None if _runs_hopper_kernels(rows.device) else _unsupported_triton()
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    if _runs_hopper_kernels(device):
+        return hopper
+    return cast(Kernels, importlib.import_module("ep_layers.kernels.experts.portable"))
+
+
+def _runs_hopper_kernels(device: torch.device) -> bool:
+    return capability(device) == 9 and kernels.may_use_tma() and _has_extension()
+
+
+@functools.cache
+def _has_extension() -> bool:
+    try:
+        kernels.extension()
+    except ImportError as error:
+        _log.warning(
+            "the experts run on slower kernels, because the CUDA extension is missing (%s); put "
+            "nvcc 12.4 or later on PATH, or set CUDA_HOME, and install ep_layers again",
+            error,
+        )
+        return False
+    return True
+
+
+@functools.cache
+def _unsupported_triton() -> str | None:
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError:
+        return "Triton is not installed"
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton is {version}, older than {'.'.join(map(str, _OLDEST_TRITON))}"
+    return None
