@@ -1,6 +1,7 @@
 """Bad calls give the same error on every rank, and leave the Dispatcher usable."""
 
 import pytest
+import torch
 
 import ep_layers as ep
 from tests.backends import EVERYWHERE, MOST, TWO_NODES, on
@@ -20,10 +21,18 @@ from tests.dispatcher.mistakes import (
 from tests.reference import Case, World
 from tests.trip import EVERY_MODE, STATIC_MODES, Trip, caught, make_dispatcher, modes
 
+POW2 = "fp8_block128_pow2"
+
+
+def _nested(x):
+    return torch.nested.nested_tensor(list(x.detach()))
+
+
 NO_ROWS = {
     "x_3d": (lambda x, i, w: (x[None], i, w), ep.InvalidInput, ["x", "256"]),
     "x_integer": (lambda x, i, w: (x.int(), i, w), ep.InvalidInput, ["x", "int32"]),
     "x_list": (lambda x, i, w: ([1.0], i, w), ep.InvalidInput, ["x", "list"]),
+    "x_nested": (lambda x, i, w: (_nested(x), i, w), ep.InvalidInput, ["x", "nested"]),
     "x_meta": (lambda x, i, w: (x.to("meta"), i, w), ep.InvalidInput, ["x", "meta"]),
 }
 
@@ -126,26 +135,26 @@ def test_one_rank_combines_while_the_others_dispatch(ranks, case):
 
 
 def _built_differently(env, case, changes):
-    odd = Trip(
-        env, case, make_dispatcher(env, case.but(**changes) if env.rank == CULPRIT else case)
-    )
+    own = case.but(**changes) if env.rank == CULPRIT else case
+    odd = Trip(env, case, make_dispatcher(env, own))
     return caught(odd.dispatch), Trip(env, case).run().result()
 
 
 @on(TWO_NODES)
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("case", "changes", "words"),
     [
-        ({"local_experts": 3}, ["num_experts", "12", "8"]),
-        ({"alignment": 4}, ["expert_alignment"]),
-        ({"mode": "low_latency"}, ["mode", "low_latency"]),
-        ({"quantization": "fp8_block128"}, ["quantization", "fp8_block128"]),
+        (Case(), {"local_experts": 3}, ["num_experts", "12", "8"]),
+        (Case(), {"alignment": 4}, ["expert_alignment"]),
+        (Case(), {"mode": "low_latency"}, ["mode", "low_latency"]),
+        (Case(), {"quantization": "fp8_block128"}, ["quantization", "fp8_block128"]),
+        (Case(quantization="fp8_block128"), {"quantization": POW2}, [POW2]),
     ],
-    ids=["num_experts", "expert_alignment", "low_latency", "fp8"],
+    ids=["num_experts", "expert_alignment", "low_latency", "fp8", "scales"],
 )
-def test_one_rank_builds_another_dispatcher(ranks, changes, words):
+def test_one_rank_builds_another_dispatcher(ranks, case, changes, words):
     words = ["rank 2", *words]
-    run_and_judge(ranks, _built_differently, Case(), changes, kind=ep.RankMismatch, words=words)
+    run_and_judge(ranks, _built_differently, case, changes, kind=ep.RankMismatch, words=words)
 
 
 def _bad_dispatch_alone(env, name):

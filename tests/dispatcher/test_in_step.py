@@ -160,17 +160,6 @@ def test_modes_that_share_a_transport(ranks, case):
     _judge(ranks, _modes_differ, case, kind=ep.RankMismatch, words=["rank 1", "low_latency"])
 
 
-def _nested(env, case):
-    trip = Trip(env, case).run()
-    x, *rest = trip.dispatch_args()
-    nested = torch.nested.nested_tensor(list(x.detach())) if env.rank == 1 else x
-    return [caught(lambda: trip.call_dispatch(nested, *rest))], trip.run().result()
-
-
-def test_a_nested_tensor(ranks):
-    _judge(ranks, _nested, Case(), kind=ep.InvalidInput, words=["rank 1", "nested"])
-
-
 class _FailsOnce(TorchDispatchMode):
     """Fails one of the operators that allocate."""
 

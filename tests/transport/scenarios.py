@@ -16,6 +16,12 @@ def seeds(case, count):
     return [case.but(seed=seed, routing="holes") for seed in range(count)]
 
 
+def fresh_trip(env, case, *, backward=True, **options):
+    """A Trip on a group of its own."""
+    dispatcher = make_dispatcher(env, case, ep_group=env.fresh_group(), **options)
+    return Trip(env, case, dispatcher, backward=backward)
+
+
 def warm_trips(env, cases, **options):
     """Trips on one Dispatcher, which has connected and whose window fits the first."""
     dispatcher = make_dispatcher(env, cases[0])
@@ -140,21 +146,29 @@ def shorten_timeout(dispatcher, seconds):
     connection.requests.clear()
 
 
-def impatient_trip(env, case, group, connect=True):
-    """A Trip whose Dispatcher has a short timeout, on a group that connected at leisure."""
-    patient = Trip(env, case, make_dispatcher(env, case, ep_group=group)).run()
-    timeout = 0.5 if env.backend == "peer" else 1.5
-    impatient = Trip(env, case, make_dispatcher(env, case, ep_group=group, timeout=timeout))
-    env.synchronize()
+def is_stopped(pid):
+    with open(f"/proc/{pid}/stat") as stat:
+        return stat.read().rpartition(") ")[2][0] == "T"
+
+
+def impatient_trip(env, case, group, seconds):
+    """A Trip with a short timeout, after a step and a dispatch that all ranks made at leisure."""
+    trip = Trip(env, case, make_dispatcher(env, case, ep_group=group)).run().dispatch()
+    trip.dispatcher.check()
+    shorten_timeout(trip.dispatcher, seconds)
+    env.synchronize()  # an MPS client that dies with work in flight can take the others along
     env.barrier()
-    if connect:
-        impatient.forward().dispatcher.check()
-    return patient, impatient
+    return trip
 
 
 def too_late(env, case, step):
-    group = env.fresh_group()
-    patient, trip = impatient_trip(env, case, group, connect=step != "connect")
+    patient = fresh_trip(env, case).run()
+    group, timeout = patient.dispatcher.group, 0.5 if env.backend == "peer" else 1.5
+    trip = Trip(env, case, make_dispatcher(env, case, ep_group=group, timeout=timeout))
+    env.synchronize()
+    env.barrier()
+    if step != "connect":
+        trip.forward().dispatcher.check()
     if env.rank == ABSENT:
         env.barrier()  # until the others have given up
     # Static shapes queue all these waits. The first to time out must end the rest.

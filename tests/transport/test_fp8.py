@@ -8,7 +8,7 @@ import torch
 
 import ep_layers as ep
 from tests.backends import ONE_NODE, on, on_rows, row
-from tests.dispatcher.mistakes import CULPRIT, assert_same_error, run_and_judge
+from tests.dispatcher.mistakes import CULPRIT, run_and_judge
 from tests.reference import E4M3, Case, World, bit_difference, quantize
 from tests.trip import (
     LOW_LATENCY,
@@ -152,16 +152,6 @@ def _bad_id(env, case):
 @two_formats
 def test_a_failed_dispatch_has_zero_counts(ranks, case, form):
     run_and_judge(ranks, _bad_id, case.but(**FORMATS[form]), kind=ep.InvalidInput, words=["rank 2"])
-
-
-def _other_scales(env, case):
-    odd = case.but(quantization=POW2) if env.rank == CULPRIT else case
-    return caught(Trip(env, odd).dispatch)
-
-
-def test_ranks_must_agree_on_the_kind_of_scale(ranks):
-    errors = ranks.run(_other_scales, 4, Case(quantization=EXACT))
-    assert_same_error(errors, ep.RankMismatch, ["rank 2", POW2])
 
 
 def _replays(env, cases):

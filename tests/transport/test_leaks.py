@@ -10,6 +10,7 @@ import torch.distributed as dist
 import ep_layers as ep
 from tests.backends import ONE_NODE, TWO_NODES, on, on_rows, row
 from tests.reference import Case, World
+from tests.transport.scenarios import impatient_trip
 from tests.trip import Trip, caught, make_dispatcher
 
 
@@ -84,17 +85,10 @@ def test_dispatchers_on_one_group_leave_nothing(ranks, count=6):
 def _timeouts(env, count, step):
     group, errors = env.fresh_group("gloo"), []
 
-    def connected():
-        return Trip(env, Case(), make_dispatcher(env, Case(), ep_group=group)).run()
-
     def cycle():
-        patient = connected()
-        patient.dispatcher.check()
-        timeout = 1 if step == "combine" else 0.1
-        trip = Trip(env, Case(), make_dispatcher(env, Case(), ep_group=group, timeout=timeout))
-        env.barrier()
-        if step == "combine":
-            trip.dispatch().dispatcher.check()
+        trip = impatient_trip(env, Case(), group, 0.5)
+        if step == "dispatch":  # a first call
+            trip = Trip(env, Case(), make_dispatcher(env, Case(), ep_group=group, timeout=0.1))
         if env.rank == 1:
             env.barrier()  # until the others have given up
         with pytest.raises(ep.PeerTimeout) as error:
@@ -104,7 +98,7 @@ def _timeouts(env, count, step):
             env.barrier()
 
     growth = _growth(env, cycle, count)
-    result = connected().result()
+    result = impatient_trip(env, Case(), group, 60).run().result()
     dist.destroy_process_group(group)
     return growth, result
 

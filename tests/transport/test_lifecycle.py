@@ -1,6 +1,5 @@
 """Connecting, closing, and ranks that are late, die or leave."""
 
-import contextlib
 import copy
 import os
 import signal
@@ -13,7 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 import ep_layers as ep
 from tests.backends import MOST, TWO_NODES, on, on_rows, row
 from tests.reference import Case, World
-from tests.transport.scenarios import ABSENT, impatient_trip, too_late
+from tests.tools.commands import is_running, wait_until
+from tests.transport.scenarios import ABSENT, too_late
 from tests.trip import (
     HOOKED,
     LOW_LATENCY,
@@ -22,7 +22,6 @@ from tests.trip import (
     caught,
     make_dispatcher,
     modes,
-    recorded_log,
 )
 
 
@@ -53,32 +52,6 @@ def _copy_and_mesh(env, case):
 def test_a_mesh_serves_as_the_group_and_a_deep_copy_shares_it(ranks):
     case = STATIC.but(alignment=2)
     World(case, 4).compare(ranks.run(_copy_and_mesh, 4, case))
-
-
-def _automatic(env, case):
-    with recorded_log() as messages:
-        dispatcher = make_dispatcher(env, case, ep_group=env.fresh_group(), transport="auto")
-        return Trip(env, case, dispatcher).run().result(), dispatcher.transport, messages
-
-
-@on("cpu peer")
-def test_auto_picks_a_transport_and_says_why(ranks):
-    results, names, logs = zip(*ranks.run(_automatic, 2, Case()), strict=True)
-    expected = "peer" if ranks.backend == "peer" else "collective"
-    assert names == (expected, expected)
-    assert any(f"{expected} transport: " in message for message in logs[0]), logs
-    World(Case(), 2).compare(results)
-
-
-def _peer_on_cpu(env):
-    return caught(Trip(env, Case(), make_dispatcher(env, Case(), transport="peer")).dispatch)
-
-
-@on("cpu cpu-2x2")
-def test_a_transport_that_was_asked_for_never_falls_back(ranks):
-    for error in ranks.run(_peer_on_cpu, 2):
-        assert error.kind is ep.InvalidInput
-        assert "CPU" in error.message
 
 
 def _close_in_turn(env, case):
@@ -136,25 +109,10 @@ def test_a_rank_that_is_too_late_is_named_and_that_is_final(ranks, case, step):
             assert error is not None, (rank, errors, later)
             assert error.kind is ep.PeerTimeout, (rank, error)
             assert rank == ABSENT or error.ranks == [ABSENT], (rank, error)
+    if step == "connect":
+        assert f"rank {ABSENT} of {size} never connected" in errors[0].message
+        assert "first dispatch of Dispatcher 2" in errors[0].message
     World(case, size).compare(afresh)
-
-
-def _killed(env, case):
-    _, trip = impatient_trip(env, case, env.group)
-    env.synchronize()  # an MPS client that dies with work in flight can take the others along
-    env.barrier()
-    if env.rank == ABSENT:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return caught(trip.run, trip.dispatcher.check)
-
-
-@modes("dynamic low_latency", on=TWO_NODES)
-def test_a_killed_rank_is_named(ranks, case):
-    with ranks.throwaway(_size(ranks)) as own:
-        outcomes = own.run_to_exit(_killed, _size(ranks), case)
-    assert outcomes.pop(ABSENT).exit_code == -signal.SIGKILL
-    for outcome in outcomes:
-        assert (outcome.value.kind, outcome.value.ranks) == (ep.PeerTimeout, [ABSENT])
 
 
 def _killed_with_the_store(env, case):
@@ -183,13 +141,6 @@ def test_a_killed_rank_that_held_the_store_is_among_those_named(ranks):
         assert ABSENT in outcome.value.ranks
 
 
-def _wait_for_exit(pid):
-    with contextlib.suppress(ProcessLookupError):
-        while True:
-            os.kill(pid, 0)
-            time.sleep(0.05)
-
-
 def _leave(env, case):
     trip = Trip(env, case, make_dispatcher(env, case, timeout=600)).run()
     decoding = Trip(env, LOW_LATENCY, make_dispatcher(env, LOW_LATENCY, timeout=600)).run()
@@ -202,7 +153,7 @@ def _leave(env, case):
         # What the interpreter does with an exception that nothing catches.
         sys.last_value = RuntimeError("a fault in the user's code")
         sys.exit(1)
-    _wait_for_exit(pids[env.rank - 1])
+    wait_until(lambda: not is_running(pids[env.rank - 1]))
     if env.rank == 2:
         trip.dispatcher.close()
         decoding.dispatcher.close()

@@ -2,35 +2,21 @@
 
 import os
 import signal
-import time
-from pathlib import Path
 from unittest import mock
 
 import ep_layers as ep
 from ep_layers.transport.all_to_all.communicator import Communicator
 from ep_layers.transport.group import timeout_messages
 from ep_layers.transport.header import Operation
-from tests.backends import on
+from tests.backends import ONE_NODE, TWO_NODES, on, on_rows, row
 from tests.reference import Case
-from tests.trip import Trip, caught, make_dispatcher, modes
-
-ABSENT = 1
+from tests.tools.commands import wait_until
+from tests.transport.scenarios import ABSENT, impatient_trip, is_stopped
+from tests.trip import LOW_LATENCY, caught, modes
 
 
 def _size(ranks):
     return ranks.size if ranks.ranks_per_node else 3
-
-
-def _dispatched(env, case, group):
-    """A Trip with a short timeout, whose dispatch has ended on every rank."""
-    patient = Trip(env, case, make_dispatcher(env, case, ep_group=group)).run()
-    trip = Trip(env, case, make_dispatcher(env, case, ep_group=group, timeout=1))
-    patient.dispatcher.check()
-    env.barrier()
-    trip.dispatch().dispatcher.check()
-    env.synchronize()  # an MPS client that dies with work in flight can take the others along
-    env.barrier()
-    return trip
 
 
 def _assert_named(errors, *phrases):
@@ -49,22 +35,18 @@ def _assert_missed_the_combine(ranks, errors):
 
 def _stopped(env, case):
     group = env.fresh_group()
-    pid, witnesses = env.gather(os.getpid())[ABSENT], env.subgroups([_others(env)])
-    trip = _dispatched(env, case, group)
+    pid = env.gather(os.getpid())[ABSENT]
+    witnesses = env.subgroups([[rank for rank in range(env.num_ranks) if rank != ABSENT]])
+    trip = impatient_trip(env, case, group, 1)
     if env.rank == ABSENT:
         return os.kill(pid, signal.SIGSTOP)
     try:
-        while Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "T":
-            time.sleep(0.01)
+        wait_until(lambda: is_stopped(pid))
         error = caught(trip.combine, trip.dispatcher.check)
         witnesses.barrier().wait()
         return error
     finally:
         os.kill(pid, signal.SIGCONT)
-
-
-def _others(env):
-    return [rank for rank in range(env.num_ranks) if rank != ABSENT]
 
 
 @modes("dynamic low_latency", on="cpu peer cpu-2x2", low_latency_on="cpu peer cpu-2x2")
@@ -75,25 +57,33 @@ def test_a_stopped_process(ranks, case):
     assert not any("left" in error.message for error in errors)
 
 
-def _killed(env, case):
-    trip = _dispatched(env, case, env.group)
+def _killed(env, case, step):
+    trip = impatient_trip(env, case, env.group, 1)
     if env.rank == ABSENT:
         os.kill(os.getpid(), signal.SIGKILL)
-    return caught(trip.combine, trip.dispatcher.check)
+    return caught(getattr(trip, step), trip.dispatcher.check)
 
 
-def test_a_killed_process(ranks):
-    with ranks.throwaway(3) as own:
-        outcomes = own.run_to_exit(_killed, 3, Case())
+@on_rows(
+    "case step",
+    row(ONE_NODE, Case(), "combine", id="combine"),
+    row(TWO_NODES, Case(), "run", id="dispatch"),
+    row("peer", LOW_LATENCY, "run", id="low_latency-dispatch"),
+)
+def test_a_killed_process(ranks, case, step):
+    with ranks.throwaway(_size(ranks)) as own:
+        outcomes = own.run_to_exit(_killed, _size(ranks), case, step)
     assert outcomes.pop(ABSENT).exit_code == -signal.SIGKILL
     errors = [outcome.value for outcome in outcomes]
-    _assert_missed_the_combine(ranks, errors)
-    if ranks.backend != "peer":  # it leaves no trace in GPU memory, but its sockets close
-        _assert_named(errors, "has left")
+    _assert_named(errors)
+    if step == "combine":
+        _assert_missed_the_combine(ranks, errors)
+        if ranks.backend != "peer":  # it leaves no trace in GPU memory, but its sockets close
+            _assert_named(errors, "has left")
 
 
 def _closed(env, case):
-    trip = _dispatched(env, case, env.fresh_group())
+    trip = impatient_trip(env, case, env.fresh_group(), 1)
     if env.rank == ABSENT:
         for link in list(trip.dispatcher._connection.transport.users):
             link.close()
@@ -109,21 +99,8 @@ def test_a_rank_that_closed_its_dispatchers(ranks, case):
     _assert_named(errors, "has left")
 
 
-def _never_connects(env, case):
-    trip = Trip(env, case, make_dispatcher(env, case, ep_group=env.fresh_group(), timeout=0.5))
-    env.barrier()
-    return None if env.rank == ABSENT else caught(trip.dispatch)
-
-
-@on("cpu")
-def test_a_rank_that_never_connects(ranks):
-    errors = ranks.run(_never_connects, 3, Case())
-    del errors[ABSENT]
-    _assert_named(errors, "rank 1 of 3 never connected", "first dispatch of Dispatcher 1")
-
-
 def _sends_only_its_header(env, case):
-    trip, meet = _dispatched(env, case, env.fresh_group()), Communicator._meet
+    trip, meet = impatient_trip(env, case, env.fresh_group(), 1), Communicator._meet
 
     def stall(*arguments):
         meet(*arguments)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+from logging import INFO, WARNING
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,9 +15,11 @@ from ep_layers import kernels
 from ep_layers.transport import selection
 from ep_layers.transport.hardware import nvlink, topology
 from ep_layers.transport.peer import window
-from tests.backends import AT_2X2, on
+from tests.backends import AT_2X2, on, on_rows, row
+from tests.dispatcher.mistakes import assert_same_error
 from tests.reference import Case, World
 from tests.tools.nodes import Node, Seat, seats_on, survey_of
+from tests.transport.scenarios import fresh_trip
 from tests.trip import (
     LOW_LATENCY,
     Trip,
@@ -67,24 +70,24 @@ def test_one_missing_link_is_named():
 
 
 def _choose(env, case, **options):
-    dispatcher = make_dispatcher(env, case, ep_group=env.fresh_group(), **options)
-    trip = Trip(env, case, dispatcher)
+    trip = fresh_trip(env, case, **options)
     with mock.patch.object(logging.Logger, "log", autospec=True) as log:
         error = caught(trip.run)
-        messages = [f"{call.args[1]} {call.args[3]}" for call in log.call_args_list]
-    return error or (trip.result(), dispatcher.transport, messages)
+    calls = [call.args for call in log.call_args_list if call.args[0].name == "ep_layers"]
+    messages = [f"{level} {message}" for _, level, _, message in calls]
+    return error or (trip.result(), trip.dispatcher.transport, messages)
 
 
-@on("cpu peer")
-@pytest.mark.parametrize(
-    ("case", "ranks_per_node", "transport", "words"),
-    [
-        (Case(), 2, "forwarding", f"{logging.INFO} .* 2 nodes of 2"),
-        (Case(), 3, "collective", f"{logging.WARNING} .* uneven, with 3, 1 ranks"),
-        (Case(), 1, "collective", f"{logging.WARNING} .* no two ranks"),
-        (LOW_LATENCY, 2, "collective", f"{logging.INFO} .* low-latency mode spans 2 nodes"),
-    ],
-    ids=["even", "uneven", "single", "low_latency"],
+SPANS = "low-latency mode spans 2 nodes"
+
+
+@on_rows(
+    "case ranks_per_node transport words",
+    row("cpu", Case(), None, "collective", f"{INFO} .* collective transport: ", id="one_node"),
+    row("cpu peer", Case(), 2, "forwarding", f"{INFO} .* 2 nodes of 2", id="even"),
+    row("cpu peer", Case(), 3, "collective", f"{WARNING} .* uneven, with 3, 1 ranks", id="uneven"),
+    row("cpu peer", Case(), 1, "collective", f"{WARNING} .* no two ranks", id="single"),
+    row("cpu peer", LOW_LATENCY, 2, "collective", f"{INFO} .* {SPANS}", id="low_latency"),
 )
 def test_auto_follows_ranks_per_node(ranks, monkeypatch, case, ranks_per_node, transport, words):
     monkeypatch.setattr(World, "num_hops", 3)
@@ -95,11 +98,19 @@ def test_auto_follows_ranks_per_node(ranks, monkeypatch, case, ranks_per_node, t
     World(case, 4).compare(results)
 
 
-@on("cpu")
-def test_forwarding_asked_for_by_name_refuses_uneven_nodes(ranks):
-    for error in ranks.run(_choose, 4, Case(), transport="forwarding", ranks_per_node=3):
-        assert error.kind is ep.InvalidInput
-        assert "uneven" in error.message
+PEER, UNEVEN = {"transport": "peer"}, {"transport": "forwarding", "ranks_per_node": 3}
+
+
+@on_rows(
+    "size case options word",
+    row("cpu", 4, Case(), UNEVEN, "uneven", id="uneven"),
+    row("cpu cpu-2x2", 2, Case(), PEER, "CPU", id="cpu"),
+    row("peer", 2, Case(dtype=torch.float64), PEER, "float64", id="fp64"),
+    row("peer", 2, Case(local_experts=8193), PEER, "16384", id="experts"),
+    row("peer", 2, LOW_LATENCY.but(local_experts=2049), PEER, "4096", id="low_latency-experts"),
+)
+def test_a_transport_that_was_asked_for_never_falls_back(ranks, size, case, options, word):
+    assert_same_error(ranks.run(_choose, size, case, **options), ep.InvalidInput, [word])
 
 
 def _on_hosts(env, case, hosts):
@@ -200,12 +211,10 @@ def test_relays_are_paired_by_pci_order_and_the_results_stay(ranks):
 
 
 def _where_nodes_cannot_map(env, case):
-    dispatcher = make_dispatcher(env, case, ep_group=env.fresh_group(), transport="auto")
+    trip = fresh_trip(env, case, transport="auto")
     with mock.patch.object(window._Mailslot, "receive", side_effect=OSError("no way")):
-        result = Trip(env, case, dispatcher).run().result()
-    return result, [
-        transport.name for transport in dispatcher._connection.group.transports.values()
-    ]
+        result = trip.run().result()
+    return result, [each.name for each in trip.dispatcher._connection.group.transports.values()]
 
 
 @on("nccl-2x2")
@@ -215,14 +224,15 @@ def test_nodes_that_cannot_map_go_on_with_the_collective_transport_alone(ranks):
     World(Case(), 4).compare(results)
 
 
-def _on_this_machine(env, case):
-    with mock.patch.object(logging.Logger, "log", autospec=True) as log:
-        dispatcher = make_dispatcher(env, case, ep_group=env.fresh_group(), transport="auto")
-        Trip(env, case, dispatcher).run().result()
-    levels = [call.args[1] for call in log.call_args_list if call.args[0].name == "ep_layers"]
-    return dispatcher.transport, levels, nvlink.linked_by_cuda(0, 99)  # there is no such GPU
+def _on_this_machine(env):
+    assert nvlink.linked_by_cuda(0, 99) is None  # there is no such GPU
+    return _choose(env, Case(), transport="auto")
 
 
 @on("peer")
-def test_a_sound_machine_gets_no_warning(ranks):
-    assert ranks.run(_on_this_machine, 8, Case()) == [("peer", [logging.INFO], None)] * 8
+def test_a_sound_machine_gets_the_peer_transport_and_no_warning(ranks):
+    results, names, logs = zip(*ranks.run(_on_this_machine, 8), strict=True)
+    assert names == ("peer",) * 8
+    for (message,) in logs:
+        assert message.startswith(f"{INFO} ep_layers uses the peer transport: ")
+    World(Case(), 8).compare(results)

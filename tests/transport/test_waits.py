@@ -16,6 +16,7 @@ from ep_layers.transport.group import shutdown, store, worker
 from tests.backends import TWO_NODES, on
 from tests.reference import Case, World
 from tests.tools.commands import is_running, wait_until
+from tests.transport.scenarios import is_stopped
 from tests.trip import LOW_LATENCY, STATIC, Trip, caught, differing, make_dispatcher
 
 BLOCKED, INTERRUPTED, HEALTHY = 1, 2, 3
@@ -102,7 +103,7 @@ def _freeze_the_store(env, when):
         if hosting:
             os.kill(pid, signal.SIGSTOP)
         else:
-            wait_until(lambda: _is_stopped(pid))
+            wait_until(lambda: is_stopped(pid))
 
     def choose_and_freeze(*arguments, choose=address.choose):
         places = choose(*arguments)
@@ -133,11 +134,6 @@ def _freeze_the_store(env, when):
     afresh = trip().run().result()
     env.barrier()
     return error, seconds, afresh
-
-
-def _is_stopped(pid):
-    with open(f"/proc/{pid}/stat") as stat:
-        return stat.read().rpartition(") ")[2][0] == "T"
 
 
 @on("cpu")

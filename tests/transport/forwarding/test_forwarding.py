@@ -9,7 +9,7 @@ import ep_layers as ep
 from ep_layers.transport.forwarding import routes
 from tests.backends import AT_2X2, FORWARDING, FURTHER_CPU_LAYOUTS, on
 from tests.dispatcher.cases import CASES
-from tests.dispatcher.mistakes import assert_same_error
+from tests.dispatcher.mistakes import run_and_judge
 from tests.reference import Case, World
 from tests.trip import STATIC, Trip, caught, compare_each, make_dispatcher, round_trip
 
@@ -62,14 +62,10 @@ def test_more_chunks_than_are_in_flight(ranks):
     compare_each(cases, ranks.run(_in_many_chunks, ranks.size, cases))
 
 
-def _without_gradients(env, case):
-    return round_trip(env, case, backward=False)
-
-
 @on(AT_2X2)
 def test_with_no_gradients(ranks):
     case = CASES["static_spare"]
-    World(case, 4).compare(ranks.run(_without_gradients, 4, case), backward=False)
+    World(case, 4).compare(ranks.run(round_trip, 4, case, backward=False), backward=False)
 
 
 def _bad_routes(env, case):
@@ -84,9 +80,8 @@ def _bad_routes(env, case):
 @on(FORWARDING)
 @pytest.mark.parametrize("case", [Case(), STATIC], ids=["dynamic", "static"])
 def test_a_bad_id_on_the_last_node_reaches_every_rank(ranks, case):
-    errors, afterwards = zip(*ranks.run(_bad_routes, ranks.size, case), strict=True)
-    assert_same_error(errors, ep.InvalidInput, [f"rank {ranks.size - 1}", "1000000"])
-    World(case, ranks.size).compare(afterwards)
+    words = [f"rank {ranks.size - 1}", "1000000"]
+    run_and_judge(ranks, _bad_routes, case, kind=ep.InvalidInput, words=words)
 
 
 def _subgroups_at_once(env, case):

@@ -13,8 +13,10 @@ import torch
 import ep_layers as ep
 from ep_layers import kernels
 from tests.backends import on
+from tests.dispatcher.mistakes import assert_same_error
 from tests.reference import Case, World
-from tests.trip import LOW_LATENCY, Trip, caught, make_dispatcher, modes, recorded_log
+from tests.transport.scenarios import fresh_trip
+from tests.trip import Trip, caught, make_dispatcher, modes, recorded_log
 
 
 def _visits(env, case):
@@ -80,9 +82,7 @@ OBSTACLES = {
 
 def _obstructed(env, case, obstacle, transport):
     target, behaviour = OBSTACLES[obstacle]
-    trip = Trip(
-        env, case, make_dispatcher(env, case, ep_group=env.fresh_group(), transport=transport)
-    )
+    trip = fresh_trip(env, case, transport=transport)
     patch = mock.patch(target, **behaviour) if env.rank == 1 else contextlib.nullcontext()
     with patch, recorded_log() as messages:
         error = caught(trip.run)
@@ -102,30 +102,7 @@ def test_where_one_rank_cannot_map_its_peers_all_take_the_collective_transport(r
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 def test_asked_for_by_name_it_raises_on_every_rank_instead(ranks, obstacle):
     errors = ranks.run(_obstructed, 3, Case(), obstacle, "peer")
-    assert errors == [errors[0]] * 3
-    assert errors[0].kind is ep.InvalidInput
-    assert "rank 1" in errors[0].message
-    assert "no way" in errors[0].message
-
-
-def _refused(env, case):
-    return caught(Trip(env, case).dispatch)
-
-
-@on("peer")
-@pytest.mark.parametrize(
-    ("case", "word"),
-    [
-        (Case(dtype=torch.float64), "float64"),
-        (Case(local_experts=8193), "16384"),
-        (LOW_LATENCY.but(local_experts=2049), "4096"),
-    ],
-    ids=["fp64", "too_many_experts", "low_latency-too_many_experts"],
-)
-def test_its_limits_are_stated(ranks, case, word):
-    for error in ranks.run(_refused, 2, case):
-        assert error.kind is ep.InvalidInput
-        assert word in error.message
+    assert_same_error(errors, ep.InvalidInput, ["rank 1", "no way"])
 
 
 def _profile(env, cases):

@@ -23,7 +23,7 @@ from ep_layers.transport.peer import channel, inflight, window
 from ep_layers.transport.peer.base import MappedTransport
 from tests.backends import on
 from tests.reference import Case, World
-from tests.transport.scenarios import shorten_timeout
+from tests.transport.scenarios import impatient_trip
 from tests.trip import (
     EVERY_MODE,
     LOW_LATENCY,
@@ -161,15 +161,6 @@ def test_a_window_that_cannot_grow_on_one_rank_stays_usable_on_all(ranks, case):
     World(case, 2).compare(results)
 
 
-def _impatient(env, case, group):
-    """A Trip with a short timeout, on a connection that was made at leisure."""
-    trip = Trip(env, case, make_dispatcher(env, case, ep_group=group), backward=False)
-    trip.run().result()
-    shorten_timeout(trip.dispatcher, 0.1)
-    env.barrier()
-    return trip
-
-
 class _FailsOnGivingUp:
     """A Launcher whose GPU fails when a kernel tells the other ranks that it has given up."""
 
@@ -190,7 +181,7 @@ class _FailsOnGivingUp:
 
 
 def _lose_a_host(env, case):
-    trip, error = _impatient(env, case, env.fresh_group()), None
+    trip, error = impatient_trip(env, case, env.fresh_group(), 0.1), None
     if env.rank != ODD:
         own = trip.dispatcher._connection.transport._channel
         own.launcher = launcher = _FailsOnGivingUp(own.launcher)
@@ -216,7 +207,7 @@ def _use_and_destroy(env, _, number):
 
 
 def _time_out(env, group, number):
-    trip = _impatient(env, (Case(), LOW_LATENCY)[number % 2], group)
+    trip = impatient_trip(env, (Case(), LOW_LATENCY)[number % 2], group, 0.1)
     if env.rank == ODD:
         env.barrier()
     error = caught(trip.dispatch, trip.dispatcher.check)
