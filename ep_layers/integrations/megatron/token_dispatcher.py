@@ -9,6 +9,7 @@ T: tokens on this rank, N: rows for this rank's experts, H: hidden size, K: rout
 
 import functools
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -244,19 +245,11 @@ class TokenDispatcher(MoETokenDispatcher):
         return hidden_states.view(self.hidden_shape)
 
     @property
-    def _comm_manager(self) -> "_Manager":
-        return _Manager(self.tokens_per_expert)
+    def _comm_manager(self) -> SimpleNamespace:
+        """What the 1F1B overlap schedule reaches for when the config says `flex`.
 
-
-class _Manager:
-    """What the 1F1B overlap schedule reaches for when the config says `flex`.
-
-    The schedule stores detached weights here. It also passes them as arguments, so each manager
-    is thrown away with them.
-    """
-
-    def __init__(self, tokens_per_expert: torch.Tensor | None) -> None:
-        self._tokens_per_expert = tokens_per_expert
-
-    def get_number_of_tokens_per_expert(self) -> torch.Tensor | None:
-        return self._tokens_per_expert
+        The schedule stores detached weights here. It also passes them as arguments, so each manager
+        is thrown away with them.
+        """
+        counts = self.tokens_per_expert
+        return SimpleNamespace(get_number_of_tokens_per_expert=lambda: counts)

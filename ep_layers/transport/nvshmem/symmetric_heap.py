@@ -4,11 +4,9 @@ NVSHMEM has one world per process, and its set-up, allocation and finalisation a
 member without a deadline. So after the start, the ranks share the memory out among themselves.
 """
 
-import concurrent.futures
 import functools
 import os
 import secrets
-import threading
 from collections.abc import Callable, Iterable
 from typing import TypedDict, TypeVar
 
@@ -17,6 +15,7 @@ import torch
 from ep_layers import kernels
 from ep_layers.errors import CapacityExceeded, EPError, InvalidInput
 from ep_layers.transport.group.rendezvous import Rendezvous
+from ep_layers.transport.group.worker import Worker
 from ep_layers.transport.header import find_mismatch
 
 T = TypeVar("T")
@@ -170,8 +169,11 @@ def _start(
 def _together(rendezvous: Rendezvous, seconds: float, what: str, step: Callable[[], T]) -> list[T]:
     """Each rank's result of a step that may hang. If it fails on any, all raise."""
     outcome: dict[str, object]
+    worker = Worker()
+    result = worker.start(step)
+    worker.stop(0)
     try:
-        outcome = {"value": _within(seconds, step)}
+        outcome = {"value": result.result(seconds)}
     except TimeoutError:
         outcome = {"error": f"no answer in {seconds:g} s"}
     except RuntimeError as error:
@@ -186,17 +188,3 @@ def _together(rendezvous: Rendezvous, seconds: float, what: str, step: Callable[
             f"NVSHMEM_DEBUG=INFO says more, or unset {SWITCH} to use collectives"
         )
     return [each["value"] for each in outcomes]
-
-
-def _within(seconds: float, step: Callable[[], T]) -> T:
-    """Run a step that cannot be interrupted. An executor's thread would hold up the exit."""
-    future = concurrent.futures.Future[T]()
-
-    def run() -> None:
-        try:
-            future.set_result(step())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="ep_layers-nvshmem", daemon=True).start()
-    return future.result(seconds)
