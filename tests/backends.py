@@ -17,6 +17,7 @@ FURTHER_GPU_LAYOUTS = "nccl-2x4 nccl-4x2"
 FORWARDING = f"{AT_2X2} {FURTHER_CPU_LAYOUTS} {FURTHER_GPU_LAYOUTS}"
 EVERYWHERE = f"{ONE_NODE} {FORWARDING}"
 MOST = f"{TWO_NODES} {FURTHER_GPU_LAYOUTS}"  # to which a test may add one further CPU layout
+NO_GROUP = 0  # as a count for `on_ranks`: one rank whose `env.group` is None
 
 
 def row(backends, *values, id=None):
@@ -33,6 +34,15 @@ def row(backends, *values, id=None):
 def on(backends):
     """Runs the test on each of `backends`."""
     return pytest.mark.parametrize("ranks", row(backends), indirect=True)
+
+
+def on_ranks(counts, backends=None):
+    """Makes the test's own body run on that many ranks, or on each count of a list in turn.
+
+    The test takes `env` in place of `ranks`. Its other arguments are sent to the ranks.
+    """
+    mark = pytest.mark.num_ranks(*counts if isinstance(counts, list) else [counts])
+    return lambda test: mark(on(backends)(test) if backends else test)
 
 
 def on_rows(names, *rows):

@@ -1,9 +1,10 @@
 import ctypes
+import inspect
 
 import pytest
 import torch
 
-from tests.backends import ONE_NODE, row
+from tests.backends import NO_GROUP, ONE_NODE, row
 from tests.ranks import Pool, Ranks
 from tests.reference import World
 from tests.worker import finish_importing
@@ -47,6 +48,29 @@ def ranks(request, pools):
         return Ranks(pool, backend, seconds)
     num_nodes, ranks_per_node = map(int, layout.split("x"))
     return Ranks(pool, backend, seconds, num_nodes * ranks_per_node, ranks_per_node)
+
+
+@pytest.fixture
+def env(request, ranks):
+    """What sends a test that takes `env` to its ranks, where that argument is a `worker.Env`."""
+
+    def run(test, **arguments):
+        for count in request.node.get_closest_marker("num_ranks").args:
+            if count == NO_GROUP:
+                ranks.run_alone(test, **arguments)
+            else:
+                ranks.run(test, count, **arguments)
+
+    return run
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    names = inspect.signature(pyfuncitem.obj).parameters
+    if "env" not in names:
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    arguments.pop("env")(pyfuncitem.obj, **arguments)
+    return True
 
 
 @pytest.fixture(autouse=True)

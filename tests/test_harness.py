@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.backends import on
+from tests.backends import NO_GROUP, on, on_ranks
 from tests.ranks import RanksFailed
 
 pytestmark = on("cpu")
@@ -33,6 +33,12 @@ def test_groups_need_only_the_ranks_of_the_run(ranks):
 
 def _fail_on_rank_one(env):
     assert env.rank + 40 != 41
+
+
+@pytest.mark.xfail(raises=RanksFailed, strict=True)
+@on_ranks([NO_GROUP, 2])
+def test_a_test_that_takes_env_runs_on_every_count_and_rank(env):
+    assert env.rank == 0
 
 
 def _hang_on_rank_one(env):

@@ -10,7 +10,7 @@ from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
 from ep_layers import _torch_internals as internals
-from tests.backends import on
+from tests.backends import on_ranks
 from tests.worker import GROUP_TIMEOUT
 
 
@@ -35,7 +35,8 @@ def test_autograd_and_the_profiler():
     assert "ours" in [event.name for event in profiler.events()]
 
 
-def wrappers_and_groups(env):
+@on_ranks(2, "cpu")
+def test_wrappers_and_groups(env):
     group, linear, active = env.group, nn.Linear(2, 2), []
     assert not internals.has_forward_hooks(linear)
     linear.register_forward_pre_hook(hook := lambda *_: active.append(internals.active_ddp()))
@@ -56,8 +57,3 @@ def wrappers_and_groups(env):
     assert torch.device("cpu") in internals.device_types(group)
     internals.start_all_gather(group, both := torch.empty(2), torch.tensor([1.0 + env.rank])).wait()
     assert both.tolist() == [1, 2]
-
-
-@on("cpu")
-def test_wrappers_and_groups(ranks):
-    ranks.run(wrappers_and_groups, 2)

@@ -7,13 +7,15 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
+from tests.backends import on_ranks
 from tests.modules import dense
 from tests.modules.cases import MISTAKES, Case, Trial, spoil
 
 FP32 = Case(dtype=torch.float32)
 
 
-def callbacks(env):
+@on_ranks(4)
+def test_callbacks_and_shapes(env):
     layer = Trial(env, FP32).layer
     x = torch.randn(3, 64, 5, device=env.device).mT.requires_grad_()
     mask = torch.arange(15, device=env.device).view(3, 5) % 4 == 0
@@ -43,11 +45,8 @@ def callbacks(env):
     layer(x).add_(x).sum().backward()  # a residual may be added in place
 
 
-def test_callbacks_and_shapes(ranks):
-    ranks.run(callbacks, 4)
-
-
-def nan_token(env):
+@on_ranks(4)
+def test_a_nan_token_harms_no_other(env):
     trial = Trial(env, Case())
     x = trial.device_inputs()["x"].detach()
     clean = trial.layer(x)
@@ -60,11 +59,8 @@ def nan_token(env):
     dense.assert_near(y[~spoiled], clean[~spoiled].cpu().double(), torch.bfloat16, "other tokens")
 
 
-def test_a_nan_token_harms_no_other(ranks):
-    ranks.run(nan_token, 4)
-
-
-def ties(env):
+@on_ranks(4)
+def test_ties_go_to_the_lowest_ids_also_in_recompute(env):
     layer = Trial(env, Case(dtype=torch.float32, local_experts=64, top_k=3)).layer
     with torch.no_grad():
         layer.router.weight.zero_()
@@ -83,11 +79,8 @@ def ties(env):
     torch.testing.assert_close(grads[1:], [grads[0]] * 2, rtol=0, atol=0)
 
 
-def test_ties_go_to_the_lowest_ids_also_in_recompute(ranks):
-    ranks.run(ties, 4)
-
-
-def autocast(env):
+@on_ranks(4)
+def test_autocast_sends_low_precision_and_routes_in_float32(env):
     layer = Trial(env, Case(autocast=True)).layer
     seen = []
     layer.experts.register_forward_pre_hook(lambda _, args: seen.append(args[0].tokens.dtype))
@@ -100,11 +93,8 @@ def autocast(env):
     assert routing.logits.dtype == torch.float32
 
 
-def test_autocast_sends_low_precision_and_routes_in_float32(ranks):
-    ranks.run(autocast, 4)
-
-
-def micro_batches(env):
+@on_ranks(4)
+def test_two_layers_with_three_micro_batches_in_flight(env):
     trials = [Trial(env, FP32, seed) for seed in range(2)]
     calls = [{}, {}]
     for step in range(3):
@@ -119,10 +109,6 @@ def micro_batches(env):
             y.backward(inputs["grad"])
     trials[0].compare(calls[0], aux_scale=0.25)
     trials[1].compare(calls[1], aux_scale=8)
-
-
-def test_two_layers_with_three_micro_batches_in_flight(ranks):
-    ranks.run(micro_batches, 4)
 
 
 def mistakes(env, static):
@@ -152,7 +138,8 @@ def test_one_ranks_mistake_is_every_ranks_error(ranks, static):
         assert "rank 2" in first[how] and words in first[how]
 
 
-def crossed(env):
+@on_ranks(4)
+def test_crossed_calls_never_mix_rows(env):
     layers = [Trial(env, FP32, seed).layer for seed in range(2)]
     x = torch.randn(16, 64, device=env.device, requires_grad=env.rank != 1)
     with pytest.raises(ep.RankMismatch, match="rank 1"):
@@ -165,11 +152,8 @@ def crossed(env):
     assert x.grad is None or x.grad.isnan().all()
 
 
-def test_crossed_calls_never_mix_rows(ranks):
-    ranks.run(crossed, 4)
-
-
-def other_dispatcher(env):
+@on_ranks(4)
+def test_the_same_weights_through_another_dispatcher(env):
     trial = Trial(env, FP32)
     layer, own = trial.layer, trial.layer.dispatcher
     other = ep.Dispatcher(8, env.group, transport=env.transport, max_tokens_per_rank=16)
@@ -190,10 +174,6 @@ def other_dispatcher(env):
     x = trial.device_inputs()["x"]
     assert torch.equal(built(x), layer(x))
     assert torch.equal(copy.deepcopy(layer)(x), layer(x))
-
-
-def test_the_same_weights_through_another_dispatcher(ranks):
-    ranks.run(other_dispatcher, 4)
 
 
 def test_a_mistake_with_no_group_is_raised_at_once():

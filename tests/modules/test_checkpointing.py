@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
+from tests.backends import NO_GROUP, on_ranks
 from tests.modules.cases import Case, Scaling, Trial, saving
 from tests.modules.traces import transfers_logged
 
@@ -18,7 +19,8 @@ OTHERS = "aten.mm.default", "aten.sum.dim_IntList", "aten.index_select.default"
 SELECTIVE = {"reentrant": False, "saved": (DISPATCH, COMBINE, *OTHERS), "tokens": (16, 0)}
 
 
-def against_dense(env):
+@on_ranks([2, NO_GROUP])
+def test_selective_checkpointing_matches_the_dense_layer(env):
     for case, options in [
         (Case(**SELECTIVE), {}),
         (Case(**SELECTIVE, static=True, padding=True, autocast=True), {"num_chunks": 3}),
@@ -29,12 +31,9 @@ def against_dense(env):
         Trial(env, case, **options).run()
 
 
-def test_selective_checkpointing_matches_the_dense_layer(ranks):
-    ranks.run(against_dense, 2)
-    ranks.run_alone(against_dense)
-
-
-def counted(env, num_chunks, custom):
+@on_ranks(2)
+@pytest.mark.parametrize(("num_chunks", "custom"), [(2, False), (1, True)])
+def test_recompute_repeats_only_the_transfers_that_were_not_saved(env, num_chunks, custom):
     torch.manual_seed(0)
     layer = ep.EPMoELayer(
         *(32, 16, 2 * env.num_ranks, 2),
@@ -83,22 +82,14 @@ def counted(env, num_chunks, custom):
         torch.testing.assert_close(have, want)
 
 
-@pytest.mark.parametrize(("num_chunks", "custom"), [(2, False), (1, True)])
-def test_recompute_repeats_only_the_transfers_that_were_not_saved(ranks, num_chunks, custom):
-    ranks.run(counted, 2, num_chunks, custom)
-
-
-def refused(env):
+@on_ranks(2)
+def test_a_refused_call_stays_in_step(env):
     layer = Trial(env, Case(static=True)).layer
     x = torch.randn(4, 64 + env.rank, device=env.device, dtype=torch.bfloat16, requires_grad=True)
     y = checkpoint(layer, x, use_reentrant=False, context_fn=saving([DISPATCH]))
     y.sum().backward()
     with pytest.raises(ep.InvalidInput, match="on rank 1"):
         ep.check(layer)
-
-
-def test_a_refused_call_stays_in_step(ranks):
-    ranks.run(refused, 2)
 
 
 @pytest.mark.parametrize("saved", [DISPATCH, COMBINE])

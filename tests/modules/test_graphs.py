@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ep_layers as ep
-from tests.backends import on, skip_unless_gpu_has
+from tests.backends import NO_GROUP, on, on_ranks, skip_unless_gpu_has
 from tests.modules.cases import Case, Trial
 
 pytestmark = on("peer")
@@ -17,7 +17,8 @@ def grouped_kernel(ranks):
     skip_unless_gpu_has("grouped GEMM")
 
 
-def no_host_wait(env):
+@on_ranks(4)
+def test_the_host_never_waits(env):
     trial = Trial(env, Case(static=True, autocast=True, routing="replayed", padding=True))
     trial.run()
     trial.layer.zero_grad()
@@ -31,11 +32,8 @@ def no_host_wait(env):
     trial.compare({1: (inputs, y)})
 
 
-def test_the_host_never_waits(ranks):
-    ranks.run(no_host_wait, 4)
-
-
-def replay(env):
+@on_ranks([4, NO_GROUP])
+def test_a_step_replays_with_new_routing(env):
     trial = Trial(env, Case(static=True))
     scale = torch.ones((), device=env.device)
     ep.set_aux_loss_scale(trial.layer, scale)
@@ -57,8 +55,3 @@ def replay(env):
         scale.fill_(step)
         graph.replay()
         trial.compare({step: (inputs, y)}, aux_scale=step)
-
-
-def test_a_step_replays_with_new_routing(ranks):
-    ranks.run(replay, 4)
-    ranks.run_alone(replay)

@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import ep_layers as ep
 from ep_layers.modules.experts import fused as fused_experts
 from ep_layers.modules.experts import grouped_gemm
-from tests.backends import ONE_NODE, TWO_NODES, on, on_rows, row
+from tests.backends import ONE_NODE, TWO_NODES, on_ranks, on_rows, row
 from tests.trip import caught
 
 H, E, T = 16, 8, 6
@@ -90,7 +90,9 @@ def test_different_layers_in_first_and_later_calls(ranks, mode):
     ranks.run(crossed, ranks.size if ranks.ranks_per_node else 2, mode)
 
 
-def first_against_later(env, mode):
+@on_ranks(2, "cpu peer")
+@pytest.mark.parametrize("mode", ["dynamic", "low_latency"])
+def test_a_first_call_against_a_later_one(env, mode):
     for shared in False, True:
         options = transport(env, mode) | {"ep_group": env.fresh_group()}
         options = {"dispatcher": ep.Dispatcher(E, **options)} if shared else options
@@ -101,13 +103,8 @@ def first_against_later(env, mode):
             assert_works(env, layers[seed], seed)
 
 
-@on("cpu peer")
-@pytest.mark.parametrize("mode", ["dynamic", "low_latency"])
-def test_a_first_call_against_a_later_one(ranks, mode):
-    ranks.run(first_against_later, 2, mode)
-
-
-def weights_do_not_tell(env):
+@on_ranks(2, "cpu peer")
+def test_clones_and_layers_from_other_seeds(env):
     original = build(env, 0)
     clones = [copy.deepcopy(original) for _ in range(2)]
     assert "their places" in mismatch(env, clones[env.rank])
@@ -123,12 +120,8 @@ def weights_do_not_tell(env):
     mismatch(env, private or common)
 
 
-@on("cpu peer")
-def test_clones_and_layers_from_other_seeds(ranks):
-    ranks.run(weights_do_not_tell, 2)
-
-
-def legitimate(env):
+@on_ranks(4, "cpu peer")
+def test_copies_further_models_seeds_and_stages_raise_no_alarm(env):
     def model():
         first = build(env, 0)
         return [first, *(copy.deepcopy(first) for _ in range(2))]
@@ -155,11 +148,6 @@ def legitimate(env):
     del before, between
 
 
-@on("cpu peer")
-def test_copies_further_models_seeds_and_stages_raise_no_alarm(ranks):
-    ranks.run(legitimate, 4)
-
-
 OPTIONS = {
     "activation": "geglu",
     "moe_ffn_hidden_size": 24,
@@ -177,7 +165,8 @@ OPTIONS = {
 }
 
 
-def options_differ(env):
+@on_ranks(2)
+def test_different_options_are_named(env):
     for name, value in OPTIONS.items():
         layer = build(env, 0, max_tokens_per_rank=T, **{name: value} if env.rank == 1 else {})
         assert f"rank 1 has {name} {value}" in mismatch(env, layer)
@@ -191,11 +180,8 @@ def options_differ(env):
         assert_works(env, layer, 0)
 
 
-def test_different_options_are_named(ranks):
-    ranks.run(options_differ, 2)
-
-
-def compiled(env):
+@on_ranks(2, "cpu peer")
+def test_compiled_layers_share_a_graph_and_are_told_apart(env):
     torch.compiler.reset()
     shared, counter = ep.Dispatcher(E, **transport(env)), CompileCounterWithBackend("aot_eager")
     layers = [build(env, seed, dispatcher=shared) for seed in range(2)]
@@ -207,12 +193,8 @@ def compiled(env):
     assert counter.frame_count == 1
 
 
-@on("cpu peer")
-def test_compiled_layers_share_a_graph_and_are_told_apart(ranks):
-    ranks.run(compiled, 2)
-
-
-def captured(env):
+@on_ranks(2, "peer")
+def test_captured_layers_are_told_apart(env):
     shared = ep.Dispatcher(E, **transport(env, "low_latency"))
     layers = [build(env, seed, dispatcher=shared, dtype=torch.bfloat16) for seed in range(2)]
     x, graphs, outputs = tokens(env).bfloat16(), [torch.cuda.CUDAGraph() for _ in layers], []
@@ -233,11 +215,6 @@ def captured(env):
     torch.testing.assert_close(outputs, eager)
 
 
-@on("peer")
-def test_captured_layers_are_told_apart(ranks):
-    ranks.run(captured, 2)
-
-
 def test_a_misspelt_option_is_named():
     for options in {}, {"dispatcher": ep.Dispatcher(E)}:
         with pytest.raises(ep.InvalidInput, match="of EPMoELayer; did you mean num_chunks"):
@@ -251,7 +228,9 @@ def _raise(error):
     return hook
 
 
-def exceptions(env, mode, num_chunks):
+@on_ranks(2)
+@pytest.mark.parametrize(("mode", "num_chunks"), [("dynamic", 1), ("dynamic", 2), ("static", 3)])
+def test_an_exception_in_one_ranks_layer_is_every_ranks_error(env, mode, num_chunks):
     layer = build(env, 0, num_chunks=num_chunks, **MODES[mode])
     full = torch.OutOfMemoryError("a test has taken it")
     for culprits in [1], [0, 1]:
@@ -282,11 +261,6 @@ def exceptions(env, mode, num_chunks):
     assert_works(env, layer, 0)
 
 
-@pytest.mark.parametrize(("mode", "num_chunks"), [("dynamic", 1), ("dynamic", 2), ("static", 3)])
-def test_an_exception_in_one_ranks_layer_is_every_ranks_error(ranks, mode, num_chunks):
-    ranks.run(exceptions, 2, mode, num_chunks)
-
-
 @contextlib.contextmanager
 def products_fail(env, name):
     """On rank 1, in the plain and the fused experts."""
@@ -301,7 +275,13 @@ def products_fail(env, name):
         yield
 
 
-def experts_without_memory(env, mode, options):
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [("dynamic", {}), ("static", {"num_chunks": 2, "recompute_dispatch": True})],
+    ids=["dynamic", "static"],
+)
+def test_one_ranks_experts_run_out_of_memory_in_either_pass(env, mode, options):
     layers = [build(env, seed, dtype=torch.bfloat16, **MODES[mode], **options) for seed in (0, 1)]
     model, x = torch.nn.Sequential(*layers), tokens(env).bfloat16().requires_grad_()
 
@@ -318,15 +298,6 @@ def experts_without_memory(env, mode, options):
         assert env.gather(error) == [error] * env.num_ranks
         assert error.kind is ep.CapacityExceeded and "rank 1 ran out of memory" in error.message
         torch.testing.assert_close(step(), want, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("mode", "options"),
-    [("dynamic", {}), ("static", {"num_chunks": 2, "recompute_dispatch": True})],
-    ids=["dynamic", "static"],
-)
-def test_one_ranks_experts_run_out_of_memory_in_either_pass(ranks, mode, options):
-    ranks.run(experts_without_memory, 2, mode, options)
 
 
 @pytest.mark.parametrize("compiles", [False, True])

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
 from ep_layers import autograd
-from tests.backends import on, skip_unless_gpu_has
+from tests.backends import on, on_ranks, skip_unless_gpu_has
 from tests.modules import dense
 from tests.modules.options import (
     EXPERTS,
@@ -118,7 +118,8 @@ def test_every_option_replays_in_a_cuda_graph(ranks):
     ranks.run(replay, 2)
 
 
-def recompute(env):
+@on_ranks(2, "cpu peer")
+def test_recompute_dispatch_frees_the_rows_and_changes_no_bit(env):
     results = []
     for again in False, True:
         layer, rows = build(env, {"recompute_dispatch": again}, torch.bfloat16), []
@@ -142,12 +143,8 @@ def recompute(env):
         y.backward(grad)
 
 
-@on("cpu peer")
-def test_recompute_dispatch_frees_the_rows_and_changes_no_bit(ranks):
-    ranks.run(recompute, 2)
-
-
-def refused(env):
+@on_ranks(2, "cpu peer")
+def test_mistakes_still_reach_every_rank(env):
     layer = build(env, OPTIONS["everything_static"])
     x, _, padding = device_inputs(env, torch.float32, True)
     y = layer(x[..., 1:] if env.rank else x, padding_mask=padding)
@@ -158,11 +155,6 @@ def refused(env):
     layer = build(env, OPTIONS["dropping"])
     with pytest.raises(ep.InvalidInput, match="expert 8"):
         layer(x, torch.full((*x.shape[:2], 2), 8, device=env.device))
-
-
-@on("cpu peer")
-def test_mistakes_still_reach_every_rank(ranks):
-    ranks.run(refused, 2)
 
 
 def test_dropping_keeps_the_heaviest_routes_and_then_the_earliest():
@@ -203,7 +195,8 @@ class Mine(nn.Module):
         return torch.cat([F.relu(rows @ up.T).square() @ down.T for rows, up, down in triples])
 
 
-def own_module(env, folder):
+@on_ranks(4, "cpu nccl")
+def test_a_users_own_experts(env, tmp_path):
     def mine(group):
         experts = Mine(EXPERTS // (1 if group is None else group.size()))
         layer = ep.EPMoELayer(*SIZES, ep_group=group, transport=env.transport, experts=experts)
@@ -217,20 +210,15 @@ def own_module(env, folder):
     layer.load_state_dict(state)
     assert state["experts.module.calls"].shape == (8,)
     DistributedDataParallel(ep.prepare_ddp(copied := copy.deepcopy(layer)), process_group=env.group)
-    dcp.save(nn.Sequential(copied).state_dict(), checkpoint_id=folder, process_group=env.group)
+    dcp.save(nn.Sequential(copied).state_dict(), checkpoint_id=tmp_path, process_group=env.group)
     alone = nn.Sequential(mine(None))
-    dcp.load(alone.state_dict(), checkpoint_id=folder, process_group=env.group)
+    dcp.load(alone.state_dict(), checkpoint_id=tmp_path, process_group=env.group)
     torch.testing.assert_close(alone[0].state_dict(), state, check_device=False)
 
     x, grad, _ = device_inputs(env, torch.float32)
     y = layer(x)
     y.backward(grad)
     compare(env, layer, options, x, y)
-
-
-@on("cpu nccl")
-def test_a_users_own_experts(ranks, tmp_path):
-    ranks.run(own_module, 4, tmp_path)
 
 
 @pytest.mark.parametrize(

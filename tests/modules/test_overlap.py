@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ep_layers as ep
-from tests.backends import on, skip_unless_gpu_has
+from tests.backends import on, on_ranks, skip_unless_gpu_has
 from tests.modules.cases import Case, Trial
 from tests.modules.traces import kernels_of, transfers_logged
 
@@ -69,18 +69,16 @@ def test_work_stands_between_a_start_and_its_wait_in_both_passes(ranks, how):
     assert ranks.run(order, 2, how) == [ORDERS[how]] * 2
 
 
-def under_anomaly_mode(env):
+@on_ranks(2)
+def test_anomaly_mode_finds_nothing(env):
     for static in False, True:
         case = Case(tokens=(16, 1), static=static, autocast=True, alignment=4, routing="given")
         with torch.autograd.set_detect_anomaly(True):
             Trial(env, case, num_chunks=2).run()
 
 
-def test_anomaly_mode_finds_nothing(ranks):
-    ranks.run(under_anomaly_mode, 2)
-
-
-def mixed_dtypes(env):
+@on_ranks(2)
+def test_each_gradient_has_its_inputs_dtype(env):
     """bfloat16 tokens with float16 weights go out, and float32 rows come back."""
     torch.manual_seed(env.rank)
     x = torch.randn(9, 16).to(env.device, torch.bfloat16).requires_grad_()
@@ -99,10 +97,6 @@ def mixed_dtypes(env):
     y = a.square() * b.sum(1, keepdim=True) + a.sin() + b.prod(1, keepdim=True)
     want = torch.autograd.grad(y.sum(), [x, weights])
     torch.testing.assert_close(have, want, rtol=0.03, atol=0.03)
-
-
-def test_each_gradient_has_its_inputs_dtype(ranks):
-    ranks.run(mixed_dtypes, 2)
 
 
 def traced(env):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ep_layers as ep
+from tests.backends import NO_GROUP, on_ranks
 from tests.modules.cases import MISTAKES, Case, Scaling, Trial, spoil
 
 UNEVEN = (16, 0, 2)  # fewer tokens than chunks, too
@@ -18,18 +19,16 @@ CASES = [
 ]
 
 
-def in_chunks(env):
+@on_ranks([3, NO_GROUP])
+def test_chunks_match_the_dense_layer_with_the_whole_batchs_losses(env):
     for case, options in CASES:
         print(case, options)
         Trial(env, case, num_chunks=3, **options).run()
 
 
-def test_chunks_match_the_dense_layer_with_the_whole_batchs_losses(ranks):
-    ranks.run(in_chunks, 3)
-    ranks.run_alone(in_chunks)
-
-
-def interleaved(env, static, num_chunks):
+@on_ranks(3)
+@pytest.mark.parametrize(("static", "num_chunks"), [(False, 1), (True, 2)])
+def test_two_started_calls_match_the_dense_layer(env, static, num_chunks):
     trial = Trial(env, Case(tokens=UNEVEN, static=static, padding=True), num_chunks=num_chunks)
     inputs = [trial.device_inputs(step) for step in range(2)]
     started = [trial.layer.start(each["x"], padding_mask=each["padding"]) for each in inputs]
@@ -46,12 +45,9 @@ def interleaved(env, static, num_chunks):
     trial.run()
 
 
-@pytest.mark.parametrize(("static", "num_chunks"), [(False, 1), (True, 2)])
-def test_two_started_calls_match_the_dense_layer(ranks, static, num_chunks):
-    ranks.run(interleaved, 3, static, num_chunks)
-
-
-def with_every_option(env, custom):
+@on_ranks(2)
+@pytest.mark.parametrize("custom", [False, True])
+def test_capacity_and_sequence_losses_are_the_whole_batchs(env, custom):
     torch.manual_seed(0)
     plain = ep.EPMoELayer(
         *(32, 16, 2 * env.num_ranks, 2),
@@ -76,12 +72,9 @@ def with_every_option(env, custom):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("custom", [False, True])
-def test_capacity_and_sequence_losses_are_the_whole_batchs(ranks, custom):
-    ranks.run(with_every_option, 2, custom)
-
-
-def mistakes(env, static):
+@on_ranks(2)
+@pytest.mark.parametrize("static", [False, True])
+def test_one_ranks_mistake_is_every_ranks_error(env, static):
     trial = Trial(env, Case(static=static), num_chunks=3)
     for how in "width", "no tensor", "weights' shape", "callback", "id too high":
         x = trial.device_inputs()["x"]
@@ -98,11 +91,6 @@ def mistakes(env, static):
         assert MISTAKES[how] in str(caught.value)
     ep.router_stats(trial.layer)
     trial.run()
-
-
-@pytest.mark.parametrize("static", [False, True])
-def test_one_ranks_mistake_is_every_ranks_error(ranks, static):
-    ranks.run(mistakes, 2, static)
 
 
 @pytest.mark.parametrize("count", [0, 1.5, True, None])

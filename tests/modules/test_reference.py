@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ep_layers.modules.experts import grouped_gemm
-from tests.backends import on
+from tests.backends import NO_GROUP, on, on_ranks
 from tests.modules.cases import Case, Trial, poison
 
 CASES = [
@@ -49,14 +49,11 @@ def test_four_ranks(ranks, case):
     ranks.run(one_step, 4, case)
 
 
-def every_case(env):
+@on_ranks(NO_GROUP)
+def test_no_process_group(env):
     for case in CASES:
         print(case)
         one_step(env, dataclasses.replace(case, local_experts=4 * case.local_experts))
-
-
-def test_no_process_group(ranks):
-    ranks.run_alone(every_case)
 
 
 @on("cpu peer")

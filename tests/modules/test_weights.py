@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import on_ranks
 from tests.modules import dense
 
 SIZES = (16, 8, 8, 2)
 
 
-def draw(env):
+@on_ranks(4, "cpu peer")
+def test_a_seed_gives_one_model_at_every_size(env):
     def build(group, device):
         torch.manual_seed(5)
         layer = ep.EPMoELayer(*SIZES, ep_group=group, device=device)
@@ -42,17 +43,13 @@ def draw(env):
                 )
 
 
-@on("cpu peer")
-def test_a_seed_gives_one_model_at_every_size(ranks):
-    ranks.run(draw, 4)
-
-
 def test_layers_differ_from_each_other():
     first, second = (ep.EPMoELayer(*SIZES).experts.down_proj for _ in range(2))
     assert len(torch.cat([first, second]).flatten(1).unique(dim=0)) == 16
 
 
-def state_dicts(env):
+@on_ranks(4, "cpu")
+def test_a_state_dict_loads_at_any_size(env):
     from torch.distributed.tensor import DTensor
 
     whole = dense.random_weights(*SIZES[:3])
@@ -84,11 +81,6 @@ def state_dicts(env):
     if env.rank:
         with pytest.raises(ep.InvalidInput, match="only the experts of the rank that saved it"):
             source.load_state_dict(of_rank_0)
-
-
-@on("cpu")
-def test_a_state_dict_loads_at_any_size(ranks):
-    ranks.run(state_dicts, 4)
 
 
 def test_copies_work_alone():

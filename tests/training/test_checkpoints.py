@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.modules import dense
 from tests.training import setups
 from tests.training.setups import Case, accumulate
@@ -92,7 +92,8 @@ def test_weights_and_moments_resume_under_any_split(ranks, tmp_path, saved_as, o
     ranks.within(200).run(resume, 4, tmp_path, saved_as, others)
 
 
-def from_stages(env, folder):
+@on_ranks(4, "cpu")
+def test_a_pipeline_s_checkpoint_loads_without_one(env, tmp_path):
     case, options = Case("ddp", 2), StateDictOptions(flatten_optimizer_state_dict=True)
     lists = setups.ROWS, setups.ROWS, setups.ALONE
     stage, optimizer = start(env, case, weights=True, lists=lists, numbers=[env.rank // 2])
@@ -101,16 +102,11 @@ def from_stages(env, folder):
             name, setups.expected(case)[0][name].float(), env.rank % 2, 2
         )
     optimizer.step()
-    dcp.save(state(stage, optimizer, options), checkpoint_id=folder, process_group=env.group)
+    dcp.save(state(stage, optimizer, options), checkpoint_id=tmp_path, process_group=env.group)
     for case in Case("ddp", 4), Case("fsdp", 2):
         whole = start(env, case)
-        load(env, folder, *whole, options)
+        load(env, tmp_path, *whole, options)
         assert_after_one_step(case, *whole)
-
-
-@on("cpu")
-def test_a_pipeline_s_checkpoint_loads_without_one(ranks, tmp_path):
-    ranks.run(from_stages, 4, tmp_path)
 
 
 def export(env, folder, case):
@@ -137,14 +133,15 @@ def test_a_model_is_exported_whole_as_safetensors(ranks, tmp_path, wrapper):
     ranks.run(export, 8, tmp_path, Case(wrapper, 4))
 
 
-def wrong_shapes(env, folder):
+@on_ranks(4, "cpu")
+def test_a_checkpoint_of_the_wrong_shape_changes_nothing(env, tmp_path):
     source = start(env, Case("fsdp", 2, experts=4))
-    dcp.save(state(*source), checkpoint_id=folder, process_group=env.group)
+    dcp.save(state(*source), checkpoint_id=tmp_path, process_group=env.group)
     for wrapper in "ddp", "fsdp":
         model, optimizer = start(env, Case(wrapper, 2))
         before = [local(parameter) for parameter in model.parameters()]
         with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
-            load(env, folder, model, optimizer)
+            load(env, tmp_path, model, optimizer)
 
         layer = getattr(model, "module", model).blocks["0"].moe
         for name in dense.NAMES:
@@ -160,12 +157,8 @@ def wrong_shapes(env, folder):
             optimizer.load_state_dict(moments)
 
 
-@on("cpu")
-def test_a_checkpoint_of_the_wrong_shape_changes_nothing(ranks, tmp_path):
-    ranks.run(wrong_shapes, 4, tmp_path)
-
-
-def from_meta(env):
+@on_ranks(4, "cpu")
+def test_a_sharded_layer_gets_the_weights_of_its_seed_or_of_whole_tensors(env):
     everyone, partners, replicas = (setups.mesh(env, lists) for lists in setups.layout(2))
     for experts in 2, 8:
         sizes = setups.HIDDEN, setups.WIDTH, experts, 2
@@ -188,8 +181,3 @@ def from_meta(env):
         with warnings.catch_warnings(action="error", category=UserWarning):
             y = layer(x[None])
         dense.assert_near(y[0], dense.moe(want, x.double(), 2)[0], torch.float32, "loaded")
-
-
-@on("cpu")
-def test_a_sharded_layer_gets_the_weights_of_its_seed_or_of_whole_tensors(ranks):
-    ranks.run(from_meta, 4)

@@ -9,7 +9,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import on_ranks
 from tests.training import pairs
 
 
@@ -20,7 +20,8 @@ def in_two_calls(parameters, max_norm, order, foreach=None):
     return norm
 
 
-def stock_clipping(env):
+@on_ranks(4)
+def test_clipping_takes_the_whole_model_s_norm(env):
     whole = pairs.in_ddp(env, 1)
     pairs.backward(env, whole)
     grads = pairs.gradients(whole)
@@ -45,11 +46,8 @@ def stock_clipping(env):
         assert kinds in ({"Tensor"}, {"DTensor"})
 
 
-def test_clipping_takes_the_whole_model_s_norm(ranks):
-    ranks.run(stock_clipping, 4)
-
-
-def corner_cases(env):
+@on_ranks(2, "cpu")
+def test_only_clipping_communicates_and_every_rank_joins_it(env):
     net = pairs.in_ddp(env)
     experts = net.module[1].experts
     pairs.backward(env, net)
@@ -79,12 +77,8 @@ def corner_cases(env):
         clip_grad_norm_(net.parameters(), 1.0, 0)
 
 
-@on("cpu")
-def test_only_clipping_communicates_and_every_rank_joins_it(ranks):
-    ranks.run(corner_cases, 2)
-
-
-def by_hand(env):
+@on_ranks(2)
+def test_ranks_that_clip_differently_do_not_step(env):
     net = pairs.in_ddp(env)
     optimizer, unchanged = torch.optim.SGD(net.parameters(), lr=1), pairs.snapshot(net)
 
@@ -111,11 +105,8 @@ def by_hand(env):
     assert unchanged()
 
 
-def test_ranks_that_clip_differently_do_not_step(ranks):
-    ranks.run(by_hand, 2)
-
-
-def overflows(env):
+@on_ranks(4)
+def test_a_grad_scaler_makes_one_decision(env):
     everyone = pairs.groups(env)[0]
     scalers = [
         lambda: torch.amp.GradScaler(env.device.type, 8.0),
@@ -134,7 +125,3 @@ def overflows(env):
             scaler.step(optimizer)
             scaler.update()
             assert (unchanged(), scaler.get_scale()) == (overflow, 4.0)
-
-
-def test_a_grad_scaler_makes_one_decision(ranks):
-    ranks.run(overflows, 4)

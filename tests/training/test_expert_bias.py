@@ -7,12 +7,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import on, on_ranks
 
 RATE = 2**-6
 
 
-def steps(env):
+@on_ranks(4)
+def test_the_bias_moves_against_all_ranks_training_loads(env):
     torch.manual_seed(0)
     options = {"ep_group": env.subgroups([[0, 1], [2, 3]]), "transport": env.transport}
     layers = [
@@ -38,10 +39,6 @@ def steps(env):
         assert (layers[0].router.expert_bias / RATE).tolist() == [-1, 0, 1, 1]
         assert (layers[2].router.expert_bias / RATE).tolist() == [-2, -2, 2, 2, 2, 2]
     assert layers[1].router.expert_bias is None
-
-
-def test_the_bias_moves_against_all_ranks_training_loads(ranks):
-    ranks.run(steps, 4)
 
 
 def evens_out(env):

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.training import setups
 from tests.training.setups import ALONE, COLUMNS, MICRO_BATCHES, ROWS, Case, accumulate, verify
 
@@ -52,7 +52,8 @@ def test_fsdp_on_bare_layers_and_with_fewer_experts_than_replicas(ranks):
     ranks.within(200).run(gradients, 4, cases)
 
 
-def other_meshes(env):
+@on_ranks(4)
+def test_fsdp_options_and_meshes(env):
     groups = [setups.group(env, lists) for lists in (COLUMNS, ROWS)]
     grid = DeviceMesh.from_group(groups, env.device.type, ROWS, mesh_dim_names=("dp", "ep"))
     groups.insert(1, setups.group(env, ALONE))
@@ -72,11 +73,8 @@ def other_meshes(env):
         verify(model, case)
 
 
-def test_fsdp_options_and_meshes(ranks):
-    ranks.run(other_meshes, 4)
-
-
-def memory(env):
+@on_ranks(4)
+def test_fsdp_gathers_only_the_own_experts_and_frees_them_layer_by_layer(env):
     model = setups.build(env, Case("fsdp", 2))
     early, late = (block.moe.experts for block in model.blocks.values())
     gathered, seen = [], []
@@ -92,10 +90,6 @@ def memory(env):
     y.sum().backward()
     assert seen == [(0, True)]
     assert late.down_proj.to_local().shape[0] == late.down_proj.grad.to_local().shape[0] == 2
-
-
-def test_fsdp_gathers_only_the_own_experts_and_frees_them_layer_by_layer(ranks):
-    ranks.run(memory, 4)
 
 
 def pipeline(env, cases, stages, lists):

@@ -5,11 +5,12 @@ import torch
 from torch import nn
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import on_ranks
 from tests.training import pairs
 
 
-def own_initialiser(env):
+@on_ranks(4)
+def test_an_initialiser_draws_the_same_experts_at_every_size(env):
     def init(name, weight):
         assert not torch.is_grad_enabled() and weight.dim() == 2
         if name == "down_proj":
@@ -29,10 +30,6 @@ def own_initialiser(env):
         ep.init_experts(net, None)
 
 
-def test_an_initialiser_draws_the_same_experts_at_every_size(ranks):
-    ranks.run(own_initialiser, 4)
-
-
 class Own(nn.Module):
     def __init__(self, count):
         super().__init__()
@@ -47,7 +44,8 @@ class Own(nn.Module):
         return torch.cat([rows @ each for rows, each in zip(segments, self.weight, strict=True)])
 
 
-def one_seed(env):
+@on_ranks(2, "cpu")
+def test_ranks_that_drew_the_same_experts_do_not_step(env):
     def step(change, count=4):
         torch.manual_seed(0)
         layer = ep.EPMoELayer(pairs.HIDDEN, 1, 2 * count, 2, ep_group=env.group, experts=Own(count))
@@ -67,8 +65,3 @@ def one_seed(env):
     # Upcycling copies one expert on purpose, and a checkpoint may repeat any.
     assert step(lambda layer, weight: weight.copy_(weight[0].clone())) == 1
     assert step(lambda layer, weight: layer.load_state_dict(layer.state_dict())) == 4
-
-
-@on("cpu")
-def test_ranks_that_drew_the_same_experts_do_not_step(ranks):
-    ranks.run(one_seed, 2)

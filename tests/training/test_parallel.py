@@ -10,7 +10,7 @@ from torch.distributed._composable.replicate import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.training import setups
 from tests.training.setups import COLUMNS, ROWS, Case, accumulate, batch, verify
 
@@ -19,7 +19,8 @@ def block(env, ep_group, **options):
     return setups.Block(env, ep_group, Case("ddp", 2, options=(*options.items(),))).to(env.device)
 
 
-def prepared_twice_and_copied(env):
+@on_ranks(4, "cpu")
+def test_a_second_call_and_a_copy_neither_double_nor_lose_the_hooks(env):
     case = Case("ddp", 2)
     model = setups.Model(env, env.subgroups(ROWS), case)
     model.load_state_dict(setups.whole_weights())
@@ -32,12 +33,8 @@ def prepared_twice_and_copied(env):
     verify(parallel, case)
 
 
-@on("cpu")
-def test_a_second_call_and_a_copy_neither_double_nor_lose_the_hooks(ranks):
-    ranks.run(prepared_twice_and_copied, 4)
-
-
-def unprepared(env):
+@on_ranks(4, "cpu")
+def test_plain_ddp_and_fsdp_are_refused(env):
     model = block(env, env.group)
     before = [parameter.clone() for parameter in model.parameters()]
     cure = r"moe.experts.gate_up_proj is split over 4 .* call ep_layers.prepare_ddp\(model\)"
@@ -61,12 +58,8 @@ def unprepared(env):
     fsdp.fully_shard(block(env, None), mesh=everyone)
 
 
-@on("cpu")
-def test_plain_ddp_and_fsdp_are_refused(ranks):
-    ranks.run(unprepared, 4)
-
-
-def wrong_groups(env):
+@on_ranks(4, "cpu")
+def test_wrong_groups_and_meshes_are_refused(env):
     everyone, pairs, replicas = (setups.mesh(env, lists) for lists in setups.layout(2))
     with pytest.raises(ep.InvalidInput, match="must join ranks that hold the same experts"):
         ep.prepare_ddp(block(env, pairs), expert_dp_group=pairs)
@@ -102,11 +95,6 @@ def wrong_groups(env):
         ep.fully_shard(prepared, **right)
 
 
-@on("cpu")
-def test_wrong_groups_and_meshes_are_refused(ranks):
-    ranks.run(wrong_groups, 4)
-
-
 def stages(env):
     model = block(env, env.subgroups(ROWS))
     for parameter in model.parameters():
@@ -130,7 +118,8 @@ def test_a_bfloat16_norm_is_not_rounded():
     assert ep.clip_grad_norm_(parameter, 100).item() == pytest.approx(1003**0.5)
 
 
-def overflow(env):
+@on_ranks(4)
+def test_a_failed_call_stops_the_step(env):
     model = block(env, env.group, max_tokens_per_rank=12, max_recv_rows=4)
     optimizer = ep.prepare_optimizer(torch.optim.SGD(model.parameters(), lr=1))
     before = [parameter.clone() for parameter in model.parameters()]
@@ -138,10 +127,6 @@ def overflow(env):
     with pytest.raises(ep.CapacityExceeded, match="max_recv_rows is 4"):
         optimizer.step()
     assert all(map(torch.equal, before, model.parameters()))
-
-
-def test_a_failed_call_stops_the_step(ranks):
-    ranks.run(overflow, 4)
 
 
 def test_clipping_names_a_wrong_argument():

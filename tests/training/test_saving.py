@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 import ep_layers as ep
 from ep_layers.modules import partial_saves
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.training import pairs
 
 
@@ -55,14 +55,15 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-def resume(env, folder):
+@on_ranks(4, "cpu")
+def test_optimizer_state_of_any_shape_resumes(env, tmp_path):
     def start(kind, ep_size):
         net = pairs.in_ddp(env, ep_size, linear_bias=kind is not adafactor)
         return net, kind(net.parameters(), 0.01)
 
     def by_dcp(saved, fresh, flatten=False):
         options = StateDictOptions(flatten_optimizer_state_dict=flatten)
-        where = {"checkpoint_id": folder, "process_group": env.group}
+        where = {"checkpoint_id": tmp_path, "process_group": env.group}
         dcp.save(dict(zip("mo", get_state_dict(*saved, options=options), strict=True)), **where)
         state = dict(zip("mo", get_state_dict(*fresh, options=options), strict=True))
         dcp.load(state, **where)
@@ -106,13 +107,9 @@ def resume(env, folder):
             pairs.assert_close(pairs.whole(each[0]), pairs.whole(saved[0]))
 
 
-@on("cpu")
-def test_optimizer_state_of_any_shape_resumes(ranks, tmp_path):
-    ranks.run(resume, 4, tmp_path)
-
-
+@on_ranks(4)
 @mock.patch.dict(partial_saves._by_ranks, clear=True)  # or later tests would hear of these saves
-def rank_0_saves(env):
+def test_a_save_on_one_rank_stops_the_next_step(env):
     for net, clips in (pairs.in_ddp(env, 2), True), (pairs.in_fsdp(env, 2), False):
         optimizer = torch.optim.Adam(net.parameters())
 
@@ -152,10 +149,6 @@ def rank_0_saves(env):
 
     with pytest.raises(ep.InvalidInput, match=r"cannot be pickled.*full_state_dict"):
         torch.save(pairs.model(env, env.group), io.BytesIO())
-
-
-def test_a_save_on_one_rank_stops_the_next_step(ranks):
-    ranks.run(rank_0_saves, 4)
 
 
 def save_and_exit(env):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import NO_GROUP, on_ranks
 from tests.training import pairs, setups
 
 STATIC = {"max_tokens_per_rank": pairs.TOKENS, "max_recv_rows": 40}
@@ -20,7 +20,8 @@ def run(env, net, overflows):
     net(pairs.tokens(env)[: pairs.TOKENS if overflows else 8]).square().mean().backward()
 
 
-def failed_transfers(env):
+@on_ranks(4)
+def test_no_replica_steps_after_a_failed_transfer(env):
     nets = [pairs.in_ddp(env, size, **STATIC) for size in (2, 1)] + [
         pairs.in_fsdp(env, 2, **STATIC)
     ]
@@ -62,11 +63,8 @@ def failed_transfers(env):
         assert not unchanged() and all(weight.isfinite().all() for weight in pairs.whole(net))
 
 
-def test_no_replica_steps_after_a_failed_transfer(ranks):
-    ranks.run(failed_transfers, 4)
-
-
-def zero_grad_after_forward(env):
+@on_ranks(4)
+def test_nor_with_zero_grad_between_the_passes(env):
     """FSDP2 then shows its gathered parameters, not the optimizer's."""
     net = pairs.in_fsdp(env, 2, {"reshard_after_forward": False}, **STATIC)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
@@ -77,11 +75,8 @@ def zero_grad_after_forward(env):
         optimizer.step()
 
 
-def test_nor_with_zero_grad_between_the_passes(ranks):
-    ranks.run(zero_grad_after_forward, 4)
-
-
-def in_backward(env):
+@on_ranks(4, "cpu")
+def test_steps_inside_backward_are_refused_with_prepare_ddp(env):
     from torch.distributed.optim import _apply_optimizer_in_backward as apply  # slow to import
 
     _, partners, replicas = pairs.groups(env, 2)
@@ -97,22 +92,13 @@ def in_backward(env):
     assert unchanged()
 
 
-@on("cpu")
-def test_steps_inside_backward_are_refused_with_prepare_ddp(ranks):
-    ranks.run(in_backward, 4)
-
-
-def across_stages(env):
+@on_ranks(4, "cpu")
+def test_clipping_raises_on_every_stage(env):
     partners, stages = env.subgroups(setups.ROWS), env.subgroups(setups.COLUMNS)
     net = pairs.model(env, partners, **STATIC) if env.rank < 2 else nn.Linear(16, 16)
     run(env, net, True)
     with pytest.raises(ep.CapacityExceeded, match="max_recv_rows is 40"):
         ep.clip_grad_norm_(net.parameters(), 1.0, pp_mesh=DeviceMesh.from_group(stages, "cpu"))
-
-
-@on("cpu")
-def test_clipping_raises_on_every_stage(ranks):
-    ranks.run(across_stages, 4)
 
 
 def test_an_optimizer_of_the_weights_around_a_layer_does_not_step():
@@ -124,7 +110,8 @@ def test_an_optimizer_of_the_weights_around_a_layer_does_not_step():
     assert unchanged()
 
 
-def unset_scale(env):
+@on_ranks(NO_GROUP, "cpu peer")
+def test_an_auxiliary_loss_needs_its_scale_with_accumulation_or_a_scaler(env):
     net = pairs.model(env, None, aux_loss_coeff=0.1)
     optimizer, scaler = torch.optim.SGD(net.parameters(), lr=0.01), torch.amp.GradScaler("cpu")
     for discard in optimizer.zero_grad, net.zero_grad, optimizer.step, optimizer.step:
@@ -154,12 +141,8 @@ def unset_scale(env):
     assert not unchanged()
 
 
-@on("cpu peer")
-def test_an_auxiliary_loss_needs_its_scale_with_accumulation_or_a_scaler(ranks):
-    ranks.run_alone(unset_scale)
-
-
-def evaluation(env):
+@on_ranks(NO_GROUP, "cpu peer")
+def test_auxiliary_losses_are_only_counted_in_evaluation(env):
     plain, net = (pairs.model(env, None, aux_loss_coeff=c, z_loss_coeff=c) for c in (0, 100))
     for each in plain, net.eval():
         pairs.backward(env, each)
@@ -167,12 +150,8 @@ def evaluation(env):
     assert ep.router_stats(net)["1"]["aux_loss"] > 0
 
 
-@on("cpu peer")
-def test_auxiliary_losses_are_only_counted_in_evaluation(ranks):
-    ranks.run_alone(evaluation)
-
-
-def second_derivative(env):
+@on_ranks(2)
+def test_a_second_derivative_raises(env):
     for fused in None, False:
         net = pairs.model(env, env.group, fused=fused)
         x = pairs.tokens(env).requires_grad_()
@@ -180,10 +159,6 @@ def second_derivative(env):
             torch.autograd.grad((x + net(x)).sum(), x, create_graph=True)
         pairs.backward(env, net)
         ep.check(net)
-
-
-def test_a_second_derivative_raises(ranks):
-    ranks.run(second_derivative, 2)
 
 
 def test_one_route_a_token_needs_a_choice_of_renormalize():
@@ -194,7 +169,8 @@ def test_one_route_a_token_needs_a_choice_of_renormalize():
     assert layer.router.weight.grad.any()
 
 
-def inseparable(env):
+@on_ranks(2, "cpu")
+def test_optimizers_that_mix_the_ranks_parameters_are_refused(env):
     from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
     net = pairs.in_ddp(env)
@@ -209,12 +185,8 @@ def inseparable(env):
     assert unchanged()
 
 
-@on("cpu")
-def test_optimizers_that_mix_the_ranks_parameters_are_refused(ranks):
-    ranks.run(inseparable, 2)
-
-
-def global_statistics(env):
+@on_ranks(2, "cpu")
+def test_optimizers_with_a_global_statistic_get_no_split_experts(env):
     def named(name, base=torch.optim.SGD):
         return type(name, (base,), {})
 
@@ -241,12 +213,8 @@ def global_statistics(env):
     optimizer.zero_grad()
 
 
-@on("cpu")
-def test_optimizers_with_a_global_statistic_get_no_split_experts(ranks):
-    ranks.run(global_statistics, 2)
-
-
-def without_waiting(env):
+@on_ranks(2, "peer")
+def test_a_routine_step_does_not_wait_for_the_gpu(env):
     net = pairs.in_ddp(env)
     optimizer = torch.optim.AdamW(net.parameters(), fused=True)
     for clips in True, False:
@@ -274,12 +242,8 @@ def without_waiting(env):
         optimizer.zero_grad()
 
 
-@on("peer")
-def test_a_routine_step_does_not_wait_for_the_gpu(ranks):
-    ranks.run(without_waiting, 2)
-
-
-def earlier_model(env):
+@on_ranks(2, "cpu")
+def test_a_model_whose_group_is_destroyed_stops_no_other_model_s_step(env):
     group = env.fresh_group()
     old = pairs.model(env, group)
     pairs.backward(env, old)
@@ -289,8 +253,3 @@ def earlier_model(env):
     pairs.backward(env, net)
     torch.optim.SGD(net.parameters(), lr=0.1).step()
     assert not unchanged()
-
-
-@on("cpu")
-def test_a_model_whose_group_is_destroyed_stops_no_other_model_s_step(ranks):
-    ranks.run(earlier_model, 2)

@@ -13,11 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import on_ranks
 from tests.training import pairs
 
 
-def wrapped(env):
+@on_ranks(4, "cpu")
+def test_wrappers_that_rename_parameters(env):
     whole = pairs.in_ddp(env, 1)
     pairs.backward(env, whole)
     everyone, partners, replicas = pairs.groups(env, 2)
@@ -46,11 +47,6 @@ def wrapped(env):
         pairs.assert_close(pairs.whole(net), pairs.whole(whole))
 
 
-@on("cpu")
-def test_wrappers_that_rename_parameters(ranks):
-    ranks.run(wrapped, 4)
-
-
 class Skipping(nn.Module):
     def __init__(self, env, ep_group):
         super().__init__()
@@ -64,7 +60,8 @@ class Skipping(nn.Module):
         return {"y": x}
 
 
-def skipping(env):
+@on_ranks(4)
+def test_passes_that_skip_a_layer(env):
     replica = env.rank // 2
     options = {"ddp": {"find_unused_parameters": True}}
     nets = [pairs.in_ddp(env, size, Skipping, **options) for size in (2, 1)]
@@ -98,11 +95,8 @@ def skipping(env):
             pairs.assert_close([have], [torch.stack(env.gather(want)).mean(0)])
 
 
-def test_passes_that_skip_a_layer(ranks):
-    ranks.run(skipping, 4)
-
-
-def divide_factors(env):
+@on_ranks(4)
+def test_fsdp_s_divide_factor_reaches_the_experts(env):
     whole = pairs.in_ddp(env, 1)
     pairs.backward(env, whole)
     for ep_size, everywhere in (4, True), (2, True), (2, False), (1, False):
@@ -120,11 +114,8 @@ def divide_factors(env):
         assert len(seen) == 2
 
 
-def test_fsdp_s_divide_factor_reaches_the_experts(ranks):
-    ranks.run(divide_factors, 4)
-
-
-def ignored(env):
+@on_ranks(2, "cpu")
+def test_experts_that_fsdp_ignores_must_be_frozen(env):
     mesh = DeviceMesh.from_group(env.group, "cpu")
     for trains in True, False:
         net = pairs.model(env, env.group)
@@ -136,8 +127,3 @@ def ignored(env):
         with refusal if trains else contextlib.nullcontext():
             torch.optim.SGD(net[0].parameters(), lr=0.1).step()
         assert unchanged() == trains
-
-
-@on("cpu")
-def test_experts_that_fsdp_ignores_must_be_frozen(ranks):
-    ranks.run(ignored, 2)

@@ -8,7 +8,7 @@ import pytest
 
 import ep_layers as ep
 from ep_layers.integrations import deep_ep as ours
-from tests.backends import on
+from tests.backends import on_ranks
 
 
 def test_install_gives_the_names_that_programs_import():
@@ -42,7 +42,8 @@ def test_set_num_sms_sets_the_default_configs(monkeypatch):
         ours.Buffer.set_num_sms(0)
 
 
-def refusals(env):
+@on_ranks(1, "cpu")
+def test_what_is_not_supported_is_named(env):
     buffer = ours.Buffer(env.group)
     assert ours.buffer.window_bytes_of(buffer) == 0
     for call, arguments, name, value in (
@@ -61,8 +62,3 @@ def refusals(env):
     for name in ("get_local_buffer_tensor", *masks):
         with pytest.raises(ep.InvalidInput, match=f"^{name} is not supported"):
             getattr(buffer, name)()
-
-
-@on("cpu")
-def test_what_is_not_supported_is_named(ranks):
-    ranks.run(refusals, 1)

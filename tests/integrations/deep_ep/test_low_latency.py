@@ -7,7 +7,7 @@ import torch
 
 import ep_layers as ep
 from ep_layers.integrations.deep_ep.packers import KernelPacker
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.integrations.deep_ep.world import Shape, launches, new_buffer, pick, same_bits
 
 PLAIN, FP8 = {"use_fp8": False}, {}
@@ -190,7 +190,8 @@ def test_two_batches_in_flight(ranks):
     ranks.run(two_batches, 4, captured=ranks.backend == "peer")
 
 
-def bad_calls(env):
+@on_ranks(4)
+def test_a_bad_call_fails_on_every_rank_and_the_next_works(env):
     shape, limit, _ = CASES[4][0]
     buffer, is_bad = new_buffer(env), env.rank == 0
     mine, sizes = shape.ranks[env.rank].to(env.device), (limit, shape.num_experts)
@@ -223,7 +224,3 @@ def bad_calls(env):
     assert_sums(env, shape, buffer.low_latency_combine(rows, mine.ids, mine.weights, handle)[0])
     buffer.check()
     buffer.destroy()
-
-
-def test_a_bad_call_fails_on_every_rank_and_the_next_works(ranks):
-    ranks.run(bad_calls, 4)

@@ -7,7 +7,7 @@ import torch
 
 import ep_layers as ep
 from ep_layers.integrations import deep_ep
-from tests.backends import TWO_NODES, on
+from tests.backends import TWO_NODES, on, on_ranks
 from tests.integrations.deep_ep.world import Shape, launches, new_buffer, pick, same_bits
 
 SHAPES = {
@@ -119,7 +119,8 @@ def test_a_large_shape(ranks):
     ranks.run(round_trips, 8, [LARGE])
 
 
-def fp8_and_static(env):
+@on_ranks(4, TWO_NODES)
+def test_fp8_pairs_and_num_worst_tokens(env):
     shape, buffer = SHAPES[4][0], new_buffer(env)
     mine, senders = shape.ranks[env.rank].to(env.device), shape.senders(shape.experts_of(env.rank))
     random = torch.Generator().manual_seed(0)
@@ -158,12 +159,8 @@ def fp8_and_static(env):
     buffer.destroy()
 
 
-@on(TWO_NODES)
-def test_fp8_pairs_and_num_worst_tokens(ranks):
-    ranks.run(fp8_and_static, 4)
-
-
-def bad_calls(env):
+@on_ranks(4, TWO_NODES)
+def test_a_bad_call_fails_on_every_rank_and_the_next_works(env):
     shape, buffer = SHAPES[4][0], new_buffer(env)
     mine, is_bad = shape.ranks[env.rank].to(env.device), env.rank == 1
     good = {"x": mine.x, **routes(buffer, shape, mine)}
@@ -200,12 +197,8 @@ def bad_calls(env):
         buffer.dispatch(**good)
 
 
-@on(TWO_NODES)
-def test_a_bad_call_fails_on_every_rank_and_the_next_works(ranks):
-    ranks.run(bad_calls, 4)
-
-
-def streams_and_graphs(env):
+@on_ranks(4, "peer")
+def test_async_calls_follow_their_events_and_can_be_captured(env):
     shape, buffer = SHAPES[4][0], new_buffer(env, for_graphs=True)
     mine = shape.ranks[env.rank].to(env.device)
     options = {"async_finish": True, "allocate_on_comm_stream": True}
@@ -231,8 +224,3 @@ def streams_and_graphs(env):
     graph.replay()
     assert_sums(shape, env.rank, y)
     buffer.check()
-
-
-@on("peer")
-def test_async_calls_follow_their_events_and_can_be_captured(ranks):
-    ranks.run(streams_and_graphs, 4)

@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 
-from tests.integrations.megatron.world import Layout, has_engine, megatron_version
+from tests.integrations.deep_ep.world import launches
+from tests.integrations.megatron.world import Layout, has_engine, megatron_version, models
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +45,8 @@ def assert_ours_ran(env, layers, launches_before):
     assert env.transport != "peer" or launches(env) > launches_before
 
 
-def launches(env):
-    if env.transport != "peer":
-        return 0
-    from ep_layers.kernels import launch_count
-
-    return launch_count()
-
-
-def differences(ours, stock):
-    """Each tensor's relative error, in the L2 norm."""
+def assert_close(ours, stock, limit):
+    """Returns each tensor's relative error, in the L2 norm."""
     assert ours.keys() == stock.keys()
     errors = {}
     for name, want in stock.items():
@@ -62,21 +55,14 @@ def differences(ours, stock):
         errors[name] = float((got - want).norm() / want.norm().clamp_min(1e-30))
     assert any("experts" in name for name in stock)
     assert any(want.any() for want in stock.values())
+    wrong = [f"{name}: {error:.2e}" for name, error in errors.items() if not error <= limit]
+    assert not wrong, f"{len(wrong)} of {len(errors)} differ by over {limit}: {wrong[:24]}"
+    print(f"largest relative error of {len(errors)} tensors: {max(errors.values()):.1e}")
     return errors
 
 
 def tolerance(config):
     return 6e-2 if config.fp8 else 2e-2 if config.bf16 else 1e-4
-
-
-def assert_close(results):
-    """`results` holds each rank's (errors by name, tolerance)."""
-    __tracebackhide__ = True
-    errors = {(rank, k): v for rank, (found, _) in enumerate(results) for k, v in found.items()}
-    limit = results[0][1]
-    wrong = [f"rank {r} {name}: {e:.2e}" for (r, name), e in errors.items() if not e <= limit]
-    assert not wrong, f"{len(wrong)} of {len(errors)} differ by over {limit}: {wrong[:24]}"
-    print(f"largest relative error of {len(errors)} tensors: {max(errors.values()):.1e}")
 
 
 CAPACITY = {"moe_expert_capacity_factor": 0.75}
@@ -97,9 +83,11 @@ SIGMOID = {
 FP32 = {"bf16": False}
 
 
-def forward_backward(env, layer, inputs="plain"):
-    from tests.integrations.megatron import models
+def new_layer(env, **settings):
+    return models.make_layer(env, models.make_config(env, Layout(), **settings))
 
+
+def forward_backward(env, layer, inputs="plain"):
     config = layer.config
     length = models.sequence_length(env) - 5 * env.rank * (inputs == "uneven")
     shape = (length, models.MICRO_BATCH, config.hidden_size)

@@ -4,7 +4,13 @@ import importlib.util
 
 import pytest
 
-from tests.integrations.megatron.world import WORLD_SIZE
+from tests.integrations.megatron.world import (
+    START_SECONDS,
+    WORLD_SIZE,
+    Layout,
+    enter,
+    megatron_version,
+)
 
 _INSTALLED = importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.core")
 
@@ -13,6 +19,12 @@ _INSTALLED = importlib.util.find_spec("megatron") and importlib.util.find_spec("
 def _needs_megatron():
     if not _INSTALLED:
         pytest.skip("megatron-core is not installed")
+
+
+@pytest.fixture(scope="package")
+def training_loop():
+    if megatron_version() < (0, 21):
+        pytest.skip("this wheel has no megatron.training")
 
 
 @pytest.fixture(scope="package")
@@ -25,6 +37,19 @@ def world(ranks):
         "NVIDIA_TF32_OVERRIDE": "0",
     }
     with ranks.throwaway(WORLD_SIZE, environ=environ) as own:
-        from tests.integrations.megatron import world
+        yield own
 
-        yield world.World(own)
+
+@pytest.fixture
+def env(world):
+    """Every rank runs the test, under its `layout`, its `case`'s or the default one."""
+
+    def run(test, **arguments):
+        layout = arguments.get("layout", Layout())
+        if case := arguments.get("case"):
+            case.skip_unless_possible(world)
+            layout = case.layout
+        world.within(START_SECONDS).run(enter, WORLD_SIZE, layout)
+        world.run(test, WORLD_SIZE, **arguments)
+
+    return run

@@ -8,15 +8,8 @@ from unittest import mock
 from ep_layers.integrations import deep_ep
 from tests.backends import on
 from tests.integrations.megatron import compare
-from tests.integrations.megatron.compare import (
-    CAPACITY,
-    FLEX,
-    FP32,
-    OVERLAP,
-    Case,
-    forward_backward,
-)
-from tests.integrations.megatron.world import Layout
+from tests.integrations.megatron.compare import CAPACITY, FLEX, FP32, OVERLAP, Case
+from tests.integrations.megatron.world import Layout, models
 
 pytestmark = on("cpu peer")
 
@@ -48,13 +41,14 @@ def imported_after_install():
         yield module["get_buffer"].__globals__
 
 
-def against_all_to_all(env, case):
-    from tests.integrations.megatron import models
-
+@compare.each(CASES)
+def test_flex_on_our_buffer_matches_all_to_all(env, case):
     def run(**flags):
         config = models.make_config(env, Layout(), **case.both, **flags)
         if case.steps == 1:
-            return forward_backward(env, models.make_layer(env, config), case.inputs), config
+            return compare.forward_backward(
+                env, models.make_layer(env, config), case.inputs
+            ), config
         chunks = models.make_model(env, config)
         optimizer = models.make_optimizer(config, chunks)
         return models.train(env, config, chunks, steps=case.steps, optimizer=optimizer), config
@@ -69,10 +63,4 @@ def against_all_to_all(env, case):
     assert env.transport != "peer" or compare.launches(env) > before
     buffer.destroy()
     # Adam's first step magnifies the rounding of gradients that are nearly zero.
-    return compare.differences(ours, stock), 2e-3 if case.steps > 1 else compare.tolerance(config)
-
-
-@compare.each(CASES)
-def test_flex_on_our_buffer_matches_all_to_all(world, case):
-    case.skip_unless_possible(world)
-    compare.assert_close(world.run(against_all_to_all, case))
+    compare.assert_close(ours, stock, 2e-3 if case.steps > 1 else compare.tolerance(config))

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from tests.backends import on
-from tests.integrations.megatron.world import EXAMPLES, megatron_version
+from tests.integrations.megatron.world import EXAMPLES
 
 # GPUs, layers, hidden size, experts, top-k
 MODELS = {
@@ -42,7 +42,10 @@ def test_every_script_is_listed():
     assert {path.name for path in EXAMPLES.glob("*.sh")} == {*MODELS, "common.sh", "slurm.sh"}
 
 
-def parse_with_megatron(env, arguments, environ):
+@on("cpu")
+@pytest.mark.usefixtures("training_loop")
+@pytest.mark.parametrize("script", MODELS)
+def test_flags_pass_megatrons_parser(env, tmp_path, script):
     from megatron.core.models.common.embeddings import rope_utils
     from megatron.core.transformer import transformer_config
     from megatron.training import arguments as parser
@@ -51,7 +54,11 @@ def parse_with_megatron(env, arguments, environ):
     from ep_layers.integrations.megatron import swap
 
     if env.rank:
-        return None
+        return
+    num_gpus, *sizes = MODELS[script]
+    arguments, connections = command_of(tmp_path, EXAMPLES / script)
+    arguments = arguments[arguments.index(str(EXAMPLES / "pretrain.py")) :]
+    environ = {"WORLD_SIZE": str(num_gpus), "RANK": "0", "CUDA_DEVICE_MAX_CONNECTIONS": connections}
     # The checks look at the GPU and at Transformer Engine's version.
     with (
         mock.patch.object(sys, "argv", arguments),
@@ -68,19 +75,8 @@ def parse_with_megatron(env, arguments, environ):
         config = run.model.transformer
         options = swap._requested_options(config)
         swap.support.check_settings(config, options)
-    return config.num_layers, config.hidden_size, config.num_moe_experts, config.moe_router_topk
-
-
-@on("cpu")
-@pytest.mark.parametrize("script", MODELS)
-def test_flags_pass_megatrons_parser(world, tmp_path, script):
-    if megatron_version() < (0, 21):
-        pytest.skip("this wheel has no megatron.training")
-    num_gpus, *sizes = MODELS[script]
-    arguments, connections = command_of(tmp_path, EXAMPLES / script)
-    arguments = arguments[arguments.index(str(EXAMPLES / "pretrain.py")) :]
-    environ = {"WORLD_SIZE": str(num_gpus), "RANK": "0", "CUDA_DEVICE_MAX_CONNECTIONS": connections}
-    assert world.run(parse_with_megatron, arguments, environ)[0] == tuple(sizes)
+    names = "num_layers", "hidden_size", "num_moe_experts", "moe_router_topk"
+    assert [getattr(config, name) for name in names] == sizes
 
 
 def test_slurm_starts_torchrun_on_each_node(tmp_path):

@@ -5,19 +5,15 @@ import torch
 
 import ep_layers as ep
 from tests.backends import on
+from tests.integrations.megatron.compare import new_layer
+from tests.integrations.megatron.world import models
 
 pytestmark = on("cpu peer")
 
 
-def crossed(env):
-    from tests.integrations.megatron import models
-    from tests.integrations.megatron.world import Layout
-
-    def build(**settings):
-        return models.make_layer(env, models.make_config(env, Layout(), ours=True, **settings))
-
-    private = build() if env.rank == 0 else None
-    layers = [build() for _ in range(2)]
+def test_different_layers_and_options(env):
+    private = new_layer(env, ours=True) if env.rank == 0 else None
+    layers = [new_layer(env, ours=True) for _ in range(2)]
     config = layers[0].config
     x = models.random(8, 1, config.hidden_size, seed=env.rank).to(env.device, config.params_dtype)
     for _ in "first call", "later call":
@@ -26,9 +22,5 @@ def crossed(env):
         for layer in layers:
             assert torch.isfinite(layer(x)[0]).all()
     with pytest.raises(ep.RankMismatch, match="rank 1 has moe_router_topk 3"):
-        build(moe_router_topk=3 if env.rank == 1 else 2)(x)
+        new_layer(env, ours=True, moe_router_topk=3 if env.rank == 1 else 2)(x)
     del private
-
-
-def test_different_layers_and_options(world):
-    world.run(crossed)

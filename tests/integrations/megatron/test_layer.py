@@ -17,7 +17,7 @@ from tests.integrations.megatron.compare import (
     Case,
     forward_backward,
 )
-from tests.integrations.megatron.world import Layout
+from tests.integrations.megatron.world import Layout, models
 
 pytestmark = on("cpu peer")
 
@@ -61,9 +61,8 @@ CASES = [
 ]
 
 
-def against_stock(env, case):
-    from tests.integrations.megatron import models
-
+@compare.each(CASES)
+def test_layer_matches_stock(env, case):
     layer = models.make_layer(env, models.make_config(env, case.layout, **case.both))
     stock = forward_backward(env, layer, case.inputs)
     before = compare.launches(env)
@@ -74,34 +73,19 @@ def against_stock(env, case):
         enable(layer, **models.our_options(env))
     ours = forward_backward(env, layer, case.inputs)
     compare.assert_ours_ran(env, [layer], before)
-    return compare.differences(ours, stock), compare.tolerance(layer.config)
+    compare.assert_close(ours, stock, compare.tolerance(layer.config))
 
 
-@compare.each(CASES)
-def test_layer_matches_stock(world, case):
-    case.skip_unless_possible(world)
-    compare.assert_close(world.run(against_stock, case, layout=case.layout))
-
-
-def with_quantization(env):
-    from tests.integrations.megatron import models
-
-    layer = models.make_layer(env, models.make_config(env, Layout()))
+def test_fp8_on_the_link_is_close(env):
+    layer = compare.new_layer(env)
     stock = forward_backward(env, layer)
     enable(layer, quantization="fp8_block128", **models.our_options(env))
-    errors = compare.differences(forward_backward(env, layer), stock)
+    errors = compare.assert_close(forward_backward(env, layer), stock, 0.15)
     assert errors["y"] > 1e-2
-    return errors, 0.15
 
 
-def test_fp8_on_the_link_is_close(world):
-    compare.assert_close(world.run(with_quantization))
-
-
-def with_static_shapes(env):
-    from tests.integrations.megatron import models
-
-    layer = models.make_layer(env, models.make_config(env, Layout(), **PADDED))
+def test_drop_and_pad_has_static_shapes_for_cuda_graphs(env):
+    layer = compare.new_layer(env, **PADDED)
     stock = forward_backward(env, layer)
     enable(layer, expert_alignment=16, **models.our_options(env))
     layer.config.cuda_graph_impl = "local"
@@ -109,16 +93,12 @@ def with_static_shapes(env):
     ((dispatcher, _),) = layer.token_dispatcher._static.values()
     assert dispatcher.max_recv_rows is not None
     dispatcher.check()
-    return compare.differences(ours, stock), compare.tolerance(layer.config)
+    compare.assert_close(ours, stock, compare.tolerance(layer.config))
 
 
-def test_drop_and_pad_has_static_shapes_for_cuda_graphs(world):
-    compare.assert_close(world.run(with_static_shapes))
-
-
-def with_other_routers(env, kind):
+@pytest.mark.parametrize("kind", ["mask", "ids"])
+def test_no_route_of_another_router_is_lost(env, kind):
     """The same routes as ids, or a router that gives some tokens more than top-k routes."""
-    from tests.integrations.megatron import models
 
     class Router(torch.nn.Module):
         def __init__(self, inner):
@@ -135,28 +115,17 @@ def with_other_routers(env, kind):
             return scores, torch.where(routed, torch.arange(8, device=x.device), -1).short()
 
     # The stock dispatcher counts the routes only when it expects some to be dropped.
-    layer = models.make_layer(env, models.make_config(env, Layout(), **FP32, **CAPACITY))
+    layer = compare.new_layer(env, **FP32, **CAPACITY)
     layer.router = Router(layer.router)
     stock = forward_backward(env, layer)
     enable(layer, **models.our_options(env))
     layer.router.as_ids = kind == "ids"
-    return compare.differences(forward_backward(env, layer), stock), 1e-4
+    compare.assert_close(forward_backward(env, layer), stock, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["mask", "ids"])
-def test_no_route_of_another_router_is_lost(world, kind):
-    compare.assert_close(world.run(with_other_routers, kind))
-
-
-def tensors_left_behind(env):
-    from tests.integrations.megatron import models
-
-    layer = models.make_layer(env, models.make_config(env, Layout(), ours=True, **OVERLAP))
+def test_only_counts_outlive_a_call(env):
+    layer = compare.new_layer(env, ours=True, **OVERLAP)
     forward_backward(env, layer)
     state = vars(layer.token_dispatcher)
-    return [name for name, value in state.items() if isinstance(value, torch.Tensor | tuple)]
-
-
-def test_only_counts_outlive_a_call(world):
-    for names in world.run(tensors_left_behind):
-        assert sorted(names) == ["hidden_shape", "tokens_per_expert"]
+    names = [name for name, value in state.items() if isinstance(value, torch.Tensor | tuple)]
+    assert sorted(names) == ["hidden_shape", "tokens_per_expert"]

@@ -15,7 +15,7 @@ from tests.integrations.megatron.compare import (
     SIGMOID,
     Case,
 )
-from tests.integrations.megatron.world import Layout
+from tests.integrations.megatron.world import Layout, models
 
 pytestmark = on("cpu peer")
 
@@ -95,8 +95,6 @@ GRAPHS = [
 
 
 def against_stock(env, case):
-    from tests.integrations.megatron import models
-
     run = {"steps": case.steps, "inputs": case.inputs}
     config = models.make_config(env, case.layout, **case.both)
     stock = models.train(env, config, models.make_model(env, config), **run)
@@ -111,39 +109,29 @@ def against_stock(env, case):
     layers = models.moe_layers(*chunks)
     assert len(layers) == 2 + (config.mtp_num_layers or 0)
     compare.assert_ours_ran(env, layers, before)
-    errors, limit = compare.differences(ours, stock), compare.tolerance(config)
-    for name in [name for name, error in errors.items() if not error <= limit][:8]:
-        print(f"{name}: norm {ours[name].norm():.3e}, and {stock[name].norm():.3e} in stock")
-    return errors, limit
+    compare.assert_close(ours, stock, compare.tolerance(config))
 
 
 @compare.each(CASES)
-def test_model_matches_stock(world, case):
-    case.skip_unless_possible(world)
-    compare.assert_close(world.run(against_stock, case, layout=case.layout))
+def test_model_matches_stock(env, case):
+    against_stock(env, case)
 
 
-def with_distributed_optimizer(env):
-    from tests.integrations.megatron import models
-
+@pytest.mark.parametrize("layout", [Layout(ep=2)], ids=["replicas"])
+def test_distributed_optimizer(env, layout):
     results = []
     for ours in (True, False):
-        config = models.make_config(env, Layout(ep=2), ours=ours, **FP32)
+        config = models.make_config(env, layout, ours=ours, **FP32)
         chunks = models.make_model(env, config, distributed_optimizer=True)
         optimizer = models.make_optimizer(config, chunks)
         results.append(models.train(env, config, chunks, steps=2, optimizer=optimizer))
     # Adam's first step magnifies the rounding of gradients that are nearly zero.
-    return compare.differences(*results), 2e-3
+    compare.assert_close(*results, 2e-3)
 
 
-def test_distributed_optimizer(world):
-    compare.assert_close(world.run(with_distributed_optimizer, layout=Layout(ep=2)))
-
-
-def through_checkpoint(env, folder, saved_by_ours):
+@pytest.mark.parametrize("saved_by_ours", [True, False], ids=["on_to_off", "off_to_on"])
+def test_distributed_checkpoint(env, tmp_path, saved_by_ours):
     from megatron.core import dist_checkpointing, parallel_state
-
-    from tests.integrations.megatron import models
 
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     results = []
@@ -153,20 +141,14 @@ def through_checkpoint(env, folder, saved_by_ours):
         model = chunks[0].module
         state = model.sharded_state_dict(metadata={"dp_cp_group": group})
         if seed == 0:
-            dist_checkpointing.save(state, folder)
+            dist_checkpointing.save(state, str(tmp_path))
         else:
-            model.load_state_dict(dist_checkpointing.load(state, folder))
+            model.load_state_dict(dist_checkpointing.load(state, str(tmp_path)))
         results.append(models.train(env, config, chunks))
-    return compare.differences(*results), 1e-4
-
-
-@pytest.mark.parametrize("saved_by_ours", [True, False], ids=["on_to_off", "off_to_on"])
-def test_distributed_checkpoint(world, tmp_path, saved_by_ours):
-    compare.assert_close(world.run(through_checkpoint, str(tmp_path), saved_by_ours))
+    compare.assert_close(*results, 1e-4)
 
 
 # Last, because a capture that fails can leave CUDA unusable in its process.
 @compare.each(GRAPHS)
-def test_cuda_graphs_match_stock(world, case):
-    case.skip_unless_possible(world)
-    compare.assert_close(world.run(against_stock, case))
+def test_cuda_graphs_match_stock(env, case):
+    against_stock(env, case)

@@ -7,7 +7,7 @@ import torch
 
 from tests.backends import on
 from tests.integrations.megatron import world
-from tests.integrations.megatron.world import Layout
+from tests.integrations.megatron.world import Layout, models
 from tests.modules.traces import kernels_of
 
 pytestmark = on("peer")
@@ -26,9 +26,7 @@ SETTINGS = {
 def products_beside_transfers(env, overlap):
     """For each pass and kind of kernel. The router and the routed experts must wait their turn."""
     with mock.patch.object(world, "WORLD_SIZE", 1):
-        world._enter(env, ALONE)
-    from tests.integrations.megatron import models
-
+        world.enter(env, ALONE)
     config = models.make_config(
         env, ALONE, ours=True, moe_shared_expert_overlap=overlap, **SETTINGS
     )

@@ -12,78 +12,60 @@ import torch
 import ep_layers as ep
 from ep_layers.integrations.megatron import add_arguments, enable, monitor, support, swap
 from tests.backends import on
-from tests.integrations.megatron.compare import FLEX, forward_backward
-from tests.integrations.megatron.world import Layout, megatron_version, parse
+from tests.integrations.megatron.compare import FLEX, forward_backward, new_layer
+from tests.integrations.megatron.world import Layout, megatron_version, models, parse
 
 pytestmark = on("cpu")
-
-
-def build(env, **settings):
-    from tests.integrations.megatron import models
-
-    return models.make_layer(env, models.make_config(env, Layout(), **settings))
 
 
 def is_ours(layer):
     return type(layer.token_dispatcher).__module__.startswith("ep_layers")
 
 
-def flags_decide(env):
+def test_the_latest_command_line_decides(env):
     try:
         parse("--moe-ep-layers", "--moe-ep-layers-expert-alignment", "4")
-        assert build(env, **FLEX).token_dispatcher.dispatcher.expert_alignment == 4
+        assert new_layer(env, **FLEX).token_dispatcher.dispatcher.expert_alignment == 4
         parse("--moe-ep-layers-expert-alignment", "4")
-        assert not is_ours(build(env))
+        assert not is_ours(new_layer(env))
 
         parser = add_arguments(add_arguments(argparse.ArgumentParser(add_help=False)))
         argparse.ArgumentParser(parents=[parser]).parse_args(["--moe-ep-layers"])
-        assert is_ours(build(env))
+        assert is_ours(new_layer(env))
         parser.parse_args([])
-        assert not is_ours(build(env))
+        assert not is_ours(new_layer(env))
         parser.set_defaults(moe_ep_layers=True)
         parser.parse_args([])
-        assert is_ours(build(env))
+        assert is_ours(new_layer(env))
     finally:
         parse()
 
 
-def test_the_latest_command_line_decides(world):
-    world.run(flags_decide)
-
-
-def fields_survive_copies(env):
-    from tests.integrations.megatron import models
-
+def test_config_fields_survive_replace(env):
     config = models.make_config(env, Layout(), ours=True, moe_ep_layers_num_sms=6)
     layer = models.make_layer(env, dataclasses.replace(config, moe_router_topk=3))
     assert layer.token_dispatcher.dispatcher.num_sms == 6
     assert not is_ours(models.make_layer(env, dataclasses.replace(config, moe_ep_layers=False)))
 
 
-def test_config_fields_survive_replace(world):
-    world.run(fields_survive_copies)
-
-
-def sm_counts(env):
+def test_flex_flags_need_no_deepep_and_give_their_sm_count(env):
     names = ["moe_deepep_num_sms"]
     if megatron_version() >= (0, 21):
         names.append("moe_flex_dispatcher_num_sms")
     for name in names:
         flex = FLEX | {"moe_ep_layers": True, name: 10}
-        assert build(env, **flex).token_dispatcher.dispatcher.num_sms == 10
-        assert build(env, **flex, moe_ep_layers_num_sms=6).token_dispatcher.dispatcher.num_sms == 6
+        assert new_layer(env, **flex).token_dispatcher.dispatcher.num_sms == 10
+        assert (
+            new_layer(env, **flex, moe_ep_layers_num_sms=6).token_dispatcher.dispatcher.num_sms == 6
+        )
     with pytest.raises(ImportError, match="DeepEP"):
-        build(env, **FLEX)
+        new_layer(env, **FLEX)
 
 
-def test_flex_flags_need_no_deepep_and_give_their_sm_count(world):
-    world.run(sm_counts)
-
-
-def bad_calls_of_enable(env):
+def test_enable_refuses_and_changes_nothing(env):
     with pytest.raises(ep.InvalidInput, match="Linear holds no MoELayer"):
         enable(torch.nn.Linear(2, 2))
-    good, bad = build(env), build(env)
+    good, bad = new_layer(env), new_layer(env)
     with pytest.raises(ep.InvalidInput, match=r"unknown options \['sms'\].*num_sms"):
         enable(good, sms=4)
     with pytest.raises(ep.InvalidInput, match="--moe-ep-layers-transport pigeon"):
@@ -96,13 +78,7 @@ def bad_calls_of_enable(env):
     assert not is_ours(good)
 
 
-def test_enable_refuses_and_changes_nothing(world):
-    world.run(bad_calls_of_enable)
-
-
-def refusals(env):
-    from tests.integrations.megatron import models
-
+def test_what_cannot_work_is_refused_by_name(env):
     for name, value, flag in [
         ("moe_megakernel_backend", "mok", "--moe-megakernel-backend"),
         ("moe_expert_rank_capacity_factor", 1.5, "--moe-expert-rank-capacity-factor"),
@@ -120,27 +96,19 @@ def refusals(env):
         assert all(fields[name] == off for name, (off, _) in support._REFUSED.items())
 
 
-def test_what_cannot_work_is_refused_by_name(world):
-    world.run(refusals)
-
-
-def missed_layers(env):
-    layers = [build(env, ours=True)]
+def test_a_missed_layer_fails_on_every_rank(env):
+    layers = [new_layer(env, ours=True)]
     swap.verify(layers)
     swap.verify(layers if env.rank else [])
     with pytest.raises(ep.InvalidInput, match="no rank has an MoE layer"):
         swap.verify(torch.nn.Linear(2, 2))
     if env.rank == 2:
-        layers[0].token_dispatcher = build(env).token_dispatcher
+        layers[0].token_dispatcher = new_layer(env).token_dispatcher
     with pytest.raises(ep.InvalidInput, match="1 MoE layers across the ranks"):
         swap.verify(layers)
 
 
-def test_a_missed_layer_fails_on_every_rank(world):
-    world.run(missed_layers)
-
-
-def other_versions(env):
+def test_another_version_warns_and_a_missing_seam_is_named(env):
     from megatron.core import package_info
     from megatron.core.transformer.moe import moe_utils
 
@@ -154,37 +122,27 @@ def other_versions(env):
                 check()
 
 
-def test_another_version_warns_and_a_missing_seam_is_named(world):
-    world.run(other_versions)
-
-
-def summary(env, first_stage_is_dense):
+@pytest.mark.parametrize("layout", [Layout(pp=2, ep=2)], ids=["stages"])
+@pytest.mark.parametrize("first_stage_is_dense", [True, False])
+def test_rank_0_logs_one_line(env, layout, first_stage_is_dense):
     monitor._announced = False
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed):
         if not (first_stage_is_dense and env.rank < 2):
-            from tests.integrations.megatron import models
-
-            config = models.make_config(env, Layout(pp=2, ep=2), ours=True)
+            config = models.make_config(env, layout, ours=True)
             for _ in range(2):
                 forward_backward(env, models.make_layer(env, config))
         torch.distributed.barrier()
         monitor.check()
         monitor.check()
-    return printed.getvalue()
-
-
-@pytest.mark.parametrize("first_stage_is_dense", [True, False])
-def test_rank_0_logs_one_line(world, first_stage_is_dense):
-    first, *others = world.run(summary, first_stage_is_dense, layout=Layout(pp=2, ep=2))
+    first, *others = env.gather(printed.getvalue())
     assert first.count("\n") == 1
     assert all(word in first for word in ("collective transport", "SMs", "window"))
     assert not any(others)
 
 
-def error_before_step(env, layout):
-    from tests.integrations.megatron import models
-
+@pytest.mark.parametrize("layout", [Layout(), Layout(ep=2)], ids=["alone", "replicas"])
+def test_errors_are_raised_before_the_optimizer_steps(env, layout):
     config = models.make_config(env, layout, ours=True)
     chunks = models.make_model(env, config)
     optimizer = models.make_optimizer(config, chunks)
@@ -202,17 +160,8 @@ def error_before_step(env, layout):
     assert not all(map(torch.equal, before, chunks[0].parameters()))
 
 
-@pytest.mark.parametrize("layout", [Layout(), Layout(ep=2)], ids=["alone", "replicas"])
-def test_errors_are_raised_before_the_optimizer_steps(world, layout):
-    world.run(error_before_step, layout, layout=layout)
-
-
-def too_many_rows(env):
-    layer = build(env)
+def test_an_overflow_is_raised_before_the_experts_run(env):
+    layer = new_layer(env)
     enable(layer, max_tokens_per_rank=64, max_recv_rows=3)
     with pytest.raises(ep.CapacityExceeded, match="max_recv_rows"):
         forward_backward(env, layer)
-
-
-def test_an_overflow_is_raised_before_the_experts_run(world):
-    world.run(too_many_rows)

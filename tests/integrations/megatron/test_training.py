@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.integrations.megatron.world import EXAMPLES, has_engine, megatron_version
+from tests.integrations.megatron.world import EXAMPLES, has_engine
 
 ON_GPU = torch.cuda.is_available()
 STEPS, SAVED_STEP, RESUMED_STEPS = (100, 25, 5) if ON_GPU else (4, 2, 1)
@@ -34,9 +34,7 @@ pytestmark = [pytest.mark.gpu] * ON_GPU
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    if megatron_version() < (0, 21):
-        pytest.skip("this wheel has no megatron.training")
+def folder(training_loop, tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
     if "DATA" not in os.environ:
         subprocess.run([sys.executable, EXAMPLES / "prepare_data.py", folder / "text"], check=True)

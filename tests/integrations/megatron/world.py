@@ -8,6 +8,7 @@ import importlib.metadata
 import importlib.util
 import logging
 import os
+import sys
 import warnings
 
 import torch
@@ -51,18 +52,14 @@ class Layout:
         }
 
 
-class World:
-    def __init__(self, ranks):
-        self.backend = ranks.backend
-        self._ranks = ranks
+class _Models:
+    """models.py, which only the ranks import: on CPU, Megatron needs their stand-ins."""
 
-    def run(self, body, *args, layout=None):
-        """Returns each rank's `body(env, *args)`."""
-        __tracebackhide__ = True
-        self._ranks.within(START_SECONDS).run(_enter, WORLD_SIZE, layout or Layout())
-        return self._ranks.run(body, WORLD_SIZE, *args)
+    def __getattr__(self, name):
+        return getattr(sys.modules.get(f"{__package__}.models"), name)
 
 
+models = _Models()
 _layout = None
 
 
@@ -95,7 +92,7 @@ def _keep_groups():
     dist.destroy_process_group = lambda group: None
 
 
-def _enter(env, layout):
+def enter(env, layout):
     global _layout
     if _layout is None:
         _start(env)

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import ep_layers as ep
 from ep_layers.integrations.transformers import checkpoint, enable, from_pretrained, saving
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.integrations.transformers import models
 
 INDEX = "model.safetensors.index.json"
@@ -121,7 +121,8 @@ def test_an_option_that_cannot_be_followed_is_refused(folder, option):
         from_pretrained(folder, ep_group=None, **option)
 
 
-def refusals(env):
+@on_ranks(2, "cpu")
+def test_enable_refuses_what_it_cannot_serve_and_leaves_it_whole(env):
     model = models.build("mixtral")
     for message, given, options in [
         ("architecture 'llama'", models.build("llama"), {}),
@@ -138,11 +139,6 @@ def refusals(env):
     assert not any(parameter.requires_grad for parameter in enable(model, env.group).parameters())
     with pytest.raises(ep.InvalidInput, match="call enable once"):
         enable(model, env.group)
-
-
-@on("cpu")
-def test_enable_refuses_what_it_cannot_serve_and_leaves_it_whole(ranks):
-    ranks.run(refusals, 2)
 
 
 def failed_saves(env, folder):

@@ -7,11 +7,12 @@ import torch
 
 import ep_layers as ep
 from ep_layers.integrations.transformers import enable
-from tests.backends import on
+from tests.backends import on_ranks
 from tests.integrations.transformers import models
 
 
-def crossed(env):
+@on_ranks(2, "cpu peer")
+def test_different_layers_and_activations(env):
     def split(**settings):
         model = models.build("mixtral", **settings).to(env.device)
         return enable(model, env.group, transport=env.transport)
@@ -31,8 +32,3 @@ def crossed(env):
             models.assert_near(models.forward(model, env.rank, env.device).logits, want, "logits")
     with pytest.raises(ep.RankMismatch, match="rank 1 has activation geglu"):
         call_experts(split(hidden_act=["silu", "gelu_new"][env.rank]), 0)
-
-
-@on("cpu peer")
-def test_different_layers_and_activations(ranks):
-    ranks.run(crossed, 2)

@@ -9,11 +9,12 @@ from transformers import AutoModelForCausalLM
 
 import ep_layers as ep
 from ep_layers.integrations.transformers import enable
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.integrations.transformers import models
 
 
-def failed_generation(env):
+@on_ranks(2)
+def test_generate_raises_on_every_rank_after_a_failed_call(env):
     limits = {"mode": "low_latency", "max_tokens_per_rank": 4}
     whole = models.build("olmoe").eval().to(env.device)
     model = enable(copy.deepcopy(whole), env.group, transport=env.transport, **limits)
@@ -26,10 +27,6 @@ def failed_generation(env):
     alone = enable(whole, None, max_tokens_per_rank=8, max_recv_rows=2)
     with pytest.raises(ep.CapacityExceeded, match="max_recv_rows is 2"):
         alone.generate(prompt, max_new_tokens=1)
-
-
-def test_generate_raises_on_every_rank_after_a_failed_call(ranks):
-    ranks.run(failed_generation, 2)
 
 
 def drawn(env, folder):
@@ -62,7 +59,8 @@ def test_init_weights_draws_the_experts(ranks, tmp_path):
     ranks.run(drawn, 2, tmp_path)
 
 
-def early_optimizer(env):
+@on_ranks(2, "cpu")
+def test_an_optimizer_made_before_enable_trains_the_experts(env):
     model = models.build("olmoe")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     experts = enable(model, env.group).model.layers[0].mlp.experts
@@ -70,11 +68,6 @@ def early_optimizer(env):
     models.forward(model, env.rank).loss.backward()
     optimizer.step()
     torch.testing.assert_close(experts.down_proj, before - 0.1 * experts.down_proj.grad)
-
-
-@on("cpu")
-def test_an_optimizer_made_before_enable_trains_the_experts(ranks):
-    ranks.run(early_optimizer, 2)
 
 
 def adapters_and_trainer(env, folder):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import ep_layers as ep
 from ep_layers.integrations.transformers import enable, experts, from_pretrained
 from ep_layers.modules.experts.experts import Experts
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.integrations.transformers import models
 
 
@@ -102,7 +102,8 @@ def test_dtypes_ties_and_buffers_are_those_of_transformers(kind, dtype, tmp_path
     assert ours.config._attn_implementation == "eager"
 
 
-def uneven_generation(env):
+@on_ranks(4, "cpu")
+def test_ranks_generate_for_different_numbers_of_steps(env):
     """Two replicas of two ranks, which never wait for each other."""
     group = env.subgroups([[0, 1], [2, 3]])
     whole = models.build("mixtral").eval()
@@ -126,12 +127,9 @@ def uneven_generation(env):
     assert torch.equal(model.generate(ids, max_new_tokens=2), whole.generate(ids, max_new_tokens=2))
 
 
-@on("cpu")
-def test_ranks_generate_for_different_numbers_of_steps(ranks):
-    ranks.run(uneven_generation, 4)
-
-
-def autocast_and_static_shapes(env, kind):
+@on_ranks(2, "cpu")
+@pytest.mark.parametrize("kind", ["olmoe", "gpt_oss"])
+def test_dispatcher_options_autocast_and_a_rank_with_no_rows(env, kind):
     whole = models.build(kind)
     limits = {"max_tokens_per_rank": 16, "max_recv_rows": 96, "expert_alignment": 4}
     assert_same_passes(env, enable(copy.deepcopy(whole), env.group, **limits), whole)
@@ -146,12 +144,6 @@ def autocast_and_static_shapes(env, kind):
     assert have.dtype == torch.float32 and torch.equal(have, have.bfloat16().float())
     models.dense.assert_near(have, want, torch.bfloat16, "y")
     assert module.down_proj.grad.any() == (env.rank == 0)
-
-
-@on("cpu")
-@pytest.mark.parametrize("kind", ["olmoe", "gpt_oss"])
-def test_dispatcher_options_autocast_and_a_rank_with_no_rows(ranks, kind):
-    ranks.run(autocast_and_static_shapes, 2, kind)
 
 
 @pytest.mark.parametrize(("num_tokens", "copies"), [(32, False), (33, True)])

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import ep_layers as ep
 from ep_layers.integrations.transformers import enable
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.integrations.transformers import models
 
 pytestmark = on("cpu")
@@ -95,7 +95,8 @@ def test_two_steps_with_a_checkpoint_between(ranks, kind, first, second, tmp_pat
         assert torch.equal(tokens, saved.generate(tokens[:, :2], max_new_tokens=1 + rank))
 
 
-def overflow(env):
+@on_ranks(2)
+def test_check_and_the_optimizer_raise_what_a_transfer_reported(env):
     model = enable(models.build("olmoe"), env.group, max_tokens_per_rank=16, max_recv_rows=2)
     optimizer = ep.prepare_optimizer(optimizer_for(model))
     for notice in (lambda: ep.check(model)), optimizer.step:
@@ -103,7 +104,3 @@ def overflow(env):
         model.model.layers[1].mlp.experts(x, ids, ids + 1.0)
         with pytest.raises(ep.CapacityExceeded, match="max_recv_rows"):
             notice()
-
-
-def test_check_and_the_optimizer_raise_what_a_transfer_reported(ranks):
-    ranks.run(overflow, 2)

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
-from tests.backends import on
+from tests.backends import on_ranks
 from tests.modules import definition, dense
 from tests.modules.cases import Scaling, saving
 from tests.modules.options import (
@@ -81,7 +81,9 @@ def matches(env, layer, run=None):
         dense.assert_near(*pair, torch.float32, name)
 
 
-def every_way(env):
+@on_ranks(4, "cpu peer")
+def test_outputs_gradients_losses_and_statistics(env):
+    # rank 2 has no tokens
     layer = build(env)
 
     def checkpointed(**options):
@@ -104,12 +106,9 @@ def every_way(env):
     matches(env, build(env, num_chunks=2, **STATIC))
 
 
-@on("cpu peer")
-def test_outputs_gradients_losses_and_statistics(ranks):
-    ranks.run(every_way, 4)  # rank 2 has no tokens
-
-
-def wrapped(env, wrapper):
+@on_ranks(2, "cpu nccl")
+@pytest.mark.parametrize("wrapper", ["ddp", "layer", "block"])
+def test_ddp_fsdp2_the_expert_bias_and_drawing_again(env, wrapper):
     layer, everyone = build(env), [[0, 1]]
     if wrapper == "ddp":
         model = DistributedDataParallel(ep.prepare_ddp(layer), process_group=group(env, everyone))
@@ -146,12 +145,6 @@ def wrapped(env, wrapper):
     assert not layer.router.expert_bias.any()
 
 
-@on("cpu nccl")
-@pytest.mark.parametrize("wrapper", ["ddp", "layer", "block"])
-def test_ddp_fsdp2_the_expert_bias_and_drawing_again(ranks, wrapper):
-    ranks.run(wrapped, 2, wrapper)
-
-
 BAD_RESULTS = {
     "returned a tuple, but must return a Routing": tuple,
     "topk_idx has shape [24, 1]": lambda r: r._replace(topk_idx=r.topk_idx[:, :1]),
@@ -163,7 +156,9 @@ BAD_RESULTS = {
 }
 
 
-def mistakes(env, options):
+@on_ranks(2, "cpu peer")
+@pytest.mark.parametrize("options", [{}, STATIC], ids=["dynamic", "static"])
+def test_one_ranks_bad_result_is_every_ranks_error(env, options):
     layer, x = build(env, **options), device_inputs(env, torch.float32)[0]
     for words, spoil in BAD_RESULTS.items():
         hook = layer.router.module.register_forward_hook(
@@ -184,13 +179,8 @@ def mistakes(env, options):
     matches(env, layer)
 
 
-@on("cpu peer")
-@pytest.mark.parametrize("options", [{}, STATIC], ids=["dynamic", "static"])
-def test_one_ranks_bad_result_is_every_ranks_error(ranks, options):
-    ranks.run(mistakes, 2, options)
-
-
-def identity(env):
+@on_ranks(2, "cpu")
+def test_ranks_with_different_routers_are_told_so(env):
     def made(router):
         return ep.EPMoELayer(*SIZES, ep_group=env.group, transport=env.transport, router=router)
 
@@ -202,11 +192,6 @@ def identity(env):
         layers.append(made(Sigmoids()))
     with pytest.raises(ep.RankMismatch, match="their weights"):
         layers[0](x)
-
-
-@on("cpu")
-def test_ranks_with_different_routers_are_told_so(ranks):
-    ranks.run(identity, 2)
 
 
 def test_routes_are_replayed():

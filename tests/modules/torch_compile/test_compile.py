@@ -14,6 +14,7 @@ import ep_layers as ep
 from ep_layers import autograd
 from ep_layers.dispatcher import connection_of
 from ep_layers.transport.header import Operation
+from tests.backends import on_ranks
 
 H, E, K = 32, 4, 2
 RICH = {
@@ -48,7 +49,11 @@ def whole(function, backend="aot_eager", **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
-def matches_eager(env, options):
+@on_ranks(2)
+@pytest.mark.parametrize(
+    "options", [RICH, STATIC, RICH | {"num_chunks": 3}], ids=["dynamic", "static", "chunks"]
+)
+def test_ranks_match_eager_in_one_graph(env, options):
     layer, eager = twins(ep_group=env.group, device=env.device, transport=env.transport, **options)
     counter = CompileCounterWithBackend("aot_eager")
     run = whole(layer, counter, dynamic=True)
@@ -62,21 +67,11 @@ def matches_eager(env, options):
     layer.dispatcher.check()
 
 
-@pytest.mark.parametrize(
-    "options", [RICH, STATIC, RICH | {"num_chunks": 3}], ids=["dynamic", "static", "chunks"]
-)
-def test_ranks_match_eager_in_one_graph(ranks, options):
-    ranks.run(matches_eager, 2, options)
-
-
-def refuses_everywhere(env):
+@on_ranks(2)
+def test_bad_input_raises_on_every_rank(env):
     layer, _ = twins(ep_group=env.group, device=env.device, transport=env.transport)
     with pytest.raises(ep.InvalidInput, match="rank 1"):
         whole(layer)(torch.randn(3, H + env.rank, device=env.device))
-
-
-def test_bad_input_raises_on_every_rank(ranks):
-    ranks.run(refuses_everywhere, 2)
 
 
 @pytest.mark.parametrize("device", DEVICES)
