@@ -80,6 +80,17 @@ def test_version_1_resumes_to_the_same_losses(ranks, released, tmp_path, num_ran
 
 
 @on("cpu")
+def test_a_change_of_format_needs_a_new_version(ranks, run, tmp_path):
+    index, line = index_of(run), json.loads((tmp_path / "log").read_text().splitlines()[0])
+    assert (index["version"], line["version"]) == (2, 1)
+    assert [" ".join(sorted(each)) for each in (index, index["settings"], line)] == [
+        "data data_checksum loss settings slot step version",
+        "batch_size expert_size experts hidden_size layers lr renormalize seed seq_len top_k",
+        "balance loss step version",
+    ]
+
+
+@on("cpu")
 def test_a_new_run_with_one_expert_for_each_token_does_not_renormalize(ranks, tmp_path):
     output(ranks, 1, *TINY, "--top-k", 1, "--steps", 1, "--save", tmp_path)
     assert index_of(tmp_path)["settings"]["renormalize"] is False
