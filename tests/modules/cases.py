@@ -1,4 +1,4 @@
-"""Runs a layer on one rank's share of a Case, and compares all that it gives with `dense`."""
+"""Runs a layer on one rank's share of a Case, and compares all that it gives with `definition`."""
 
 import dataclasses
 import operator
@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ep_layers as ep
-from tests.modules import dense
+from tests.modules import definition, dense
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Case:
         return ",".join(f"{f.name}={getattr(self, f.name)}" for f in changed) or "default"
 
 
-AUX, Z = 0.7, 0.3  # large, so that a missing loss shows even in bfloat16
+LOSSES = {"aux_loss_coeff": 0.7, "z_loss_coeff": 0.3}  # so large as to show even in bfloat16
 
 
 def saving(names):
@@ -48,6 +48,7 @@ class Trial:
         self.env, self.case, self.seed = env, case, seed
         self.num_experts = case.local_experts * env.num_ranks
         self.dtype = torch.float32 if case.autocast else case.dtype
+        self.losses = LOSSES if case.losses else {}
         if case.static:
             most = max(case.tokens)
             rows = env.num_ranks * most * case.top_k + case.local_experts * case.alignment + 3
@@ -59,13 +60,11 @@ class Trial:
             case.top_k,
             ep_group=env.group,
             renormalize=True,
-            aux_loss_coeff=AUX * case.losses,
-            z_loss_coeff=Z * case.losses,
             device=env.device,
             dtype=self.dtype,
             transport=env.transport,
             expert_alignment=case.alignment,
-            **options,
+            **self.losses | options,
         )
         weights = dense.random_weights(case.hidden, case.width, self.num_experts, seed)
         self.weights = {name: weight.to(self.dtype) for name, weight in weights.items()}
@@ -127,31 +126,26 @@ class Trial:
         env, case, layer = self.env, self.case, self.layer
         ep.check(layer)
         assert layer.dispatcher.transport == env.transport
-        weights = dense.leaves(self.weights)
+        weights = definition.leaves(self.weights)
         # Without DDP, the router's gradient comes from this rank's tokens alone.
         others = weights | {"router.weight": weights["router.weight"].detach()}
         stats = []
         for step, (inputs, y) in calls.items():
             for rank in range(env.num_ranks):
-                theirs = self.inputs(rank, step)
-                floats = dense.leaves({n: theirs[n] for n in ("x", "given") if n in theirs})
-                want, loads, balance, z = dense.moe(
-                    weights if rank == env.rank else others,
-                    floats["x"],
-                    case.top_k,
-                    theirs.get("ids"),
-                    floats.get("given"),
-                    theirs.get("padding"),
-                )
-                losses = aux_scale * (case.losses and "given" not in theirs)
-                ((want * theirs["grad"]).sum() + losses * (AUX * balance + Z * z)).backward()
+                theirs = {name: value[None] for name, value in self.inputs(rank, step).items()}
+                floats = definition.leaves({n: theirs[n] for n in ("x", "given") if n in theirs})
+                state = weights if rank == env.rank else others
+                routes = theirs.get("ids"), theirs.get("padding"), floats.get("given")
+                want, found = definition.layer(state, floats["x"], case.top_k, self.losses, *routes)
+                auxiliary = aux_scale * definition.auxiliary_loss(found, self.losses)
+                ((want * theirs["grad"]).sum() + auxiliary).backward()
                 if rank == env.rank:
-                    stats.append(torch.cat([loads, balance[None], z[None]]).detach())
+                    stats.append(found)
                     assert y.dtype == case.dtype
-                    dense.assert_near(y, want, case.dtype, f"step {step}: y")
+                    dense.assert_near(y, want[0], case.dtype, f"step {step}: y")
                     for name, leaf in floats.items():
                         what = f"step {step}: {name}.grad"
-                        dense.assert_near(inputs[name].grad, leaf.grad, case.dtype, what)
+                        dense.assert_near(inputs[name].grad, leaf.grad[0], case.dtype, what)
 
         for name, parameter in layer.named_parameters():
             if name == "router.weight" and "given" in inputs:
@@ -163,11 +157,11 @@ class Trial:
                 idle = ~want.flatten(1).any(1)
                 assert not parameter.grad.cpu()[idle].any(), f"{name}.grad of an idle expert"
 
-        have, want = ep.router_stats(layer)[""], torch.stack(stats)
-        assert have["tokens_per_expert"].tolist() == want[:, :-2].sum(0).tolist()
-        if case.losses and "given" not in inputs:
-            dense.assert_near(have["aux_loss"], want[:, -2].mean(), torch.float32, "aux_loss")
-            dense.assert_near(have["z_loss"], want[:, -1].mean(), torch.float32, "z_loss")
+        have = ep.router_stats(layer)[""]
+        want = {name: torch.stack([each[name] for each in stats]) for name in stats[0]}
+        assert have["tokens_per_expert"].tolist() == want.pop("tokens_per_expert").sum(0).tolist()
+        for name, losses in want.items():
+            dense.assert_near(have[name], losses.mean(), torch.float32, name)
 
 
 def poison(device):
@@ -177,40 +171,6 @@ def poison(device):
     del held
 
 
-def spoil(how, x, ids, weights):
-    """Arguments of the layer with one thing wrong."""
-    return {
-        "id too high": {"topk_idx": torch.full_like(ids, 8)},
-        "id too low": {"topk_idx": torch.full_like(ids, -2)},
-        "width": {"x": x[:, :63]},
-        "dtype": {"x": x.double()},
-        "no tensor": {"x": None},
-        "ids' shape": {"topk_idx": ids[:3]},
-        "ids' dtype": {"topk_idx": weights},
-        "lone weights": {"topk_weights": weights},
-        "weights' shape": {"topk_idx": ids, "topk_weights": weights[:, :1]},
-        "mask's dtype": {"padding_mask": ids[:, 0]},
-        "mask's shape": {"padding_mask": ids > 0},
-        "callback": {"on_combine": 3},
-    }[how]
-
-
-MISTAKES = {
-    "id too high": "expert 8",
-    "id too low": "expert -2",
-    "width": "[16, 63], but must end in hidden_size, 64",
-    "dtype": "x is torch.float64, but must be torch.bfloat16",
-    "no tensor": "x is of type NoneType",
-    "ids' shape": "topk_idx has shape [3, 2]",
-    "ids' dtype": "topk_idx is torch.float32",
-    "lone weights": "without topk_idx",
-    "weights' shape": "topk_weights has shape [16, 1]",
-    "mask's dtype": "padding_mask is torch.int64",
-    "mask's shape": "padding_mask has shape [16, 2]",
-    "callback": "on_combine is of type int",
-}
-
-
 class Scaling(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -218,3 +178,11 @@ class Scaling(torch.nn.Module):
 
     def forward(self, got):
         return got.tokens * self.weight.repeat_interleave(got.tokens_per_expert, dim=0)
+
+
+def with_many_options(env, custom, **options):
+    """A layer with a shared expert, and with `Scaling` for its experts if `custom`."""
+    torch.manual_seed(0)
+    options |= {"shared_ffn_hidden_size": 8, "experts": Scaling() if custom else None}
+    where = {"ep_group": env.group, "transport": env.transport}
+    return ep.EPMoELayer(32, 16, 2 * env.num_ranks, 2, **where, **options).to(env.device)

@@ -91,9 +91,11 @@ def feed_forward(x, activation, up, down, up_bias=None, down_bias=None):
     return F.linear(hidden, down, down_bias)
 
 
-def layer(state, x, top_k, options, ids=None, padding=None):
-    """For one rank's x [S, L, H]: the output and the statistics."""
+def layer(state, x, top_k, options, ids=None, padding=None, given=None):
+    """For one rank's x [S, L, H]: the output and the statistics. `given` weighs `ids`."""
     ids, weights, stats = route(state, x, top_k, options, ids, padding)
+    if given is not None:  # the router does not run, so it has no losses
+        weights, stats = given.where(ids >= 0, 0), {"tokens_per_expert": stats["tokens_per_expert"]}
     x = x if padding is None else x.where(~padding[..., None], 0)
     activation = options.get("activation", "swiglu")
     up = "up_proj" if activation == "squared_relu" else "gate_up_proj"

@@ -57,3 +57,15 @@ def pairs(env, layer, options, x, y, padded=False, step=0, sizes=SIZES):
         want = dense.own_part(name, state[name].grad, env.rank, env.num_ranks)
         found[f"{name}.grad"] = parameter.grad, want
     return found, own_stats
+
+
+def compare(env, layer, options, x, y, *args):
+    ep.check(layer)
+    found, stats = pairs(env, layer, options, x, y, *args)
+    for name, (have, want) in found.items():
+        dense.assert_near(have, want, x.dtype, name)
+    have = ep.router_stats(layer)[""]
+    assert set(have) == set(stats)
+    for name, want in stats.items():
+        dense.assert_near(have[name], want, torch.float32, name)
+    return stats

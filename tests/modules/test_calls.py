@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import ep_layers as ep
 from tests.backends import on_ranks
 from tests.modules import dense
-from tests.modules.cases import MISTAKES, Case, Trial, spoil
+from tests.modules.cases import Case, Trial
 
 FP32 = Case(dtype=torch.float32)
 
@@ -111,31 +111,47 @@ def test_two_layers_with_three_micro_batches_in_flight(env):
     trials[1].compare(calls[1], aux_scale=8)
 
 
-def mistakes(env, static):
-    trial = Trial(env, Case(static=static))
-    messages = {}
-    for how in MISTAKES:
-        x = trial.device_inputs()["x"]
-        ids, weights, _ = trial.layer.router(x.detach())
-        arguments = {"x": x} | (spoil(how, x, ids, weights) if env.rank == 2 else {})
+def mistakes(x, ids, weights):
+    """Arguments of the layer with one thing wrong, by the words of their error."""
+    too_high = torch.zeros_like(ids)
+    too_high[-1] = 8  # which shows only once any other chunks are under way
+    return {
+        "expert 8": {"topk_idx": too_high},
+        "expert -2": {"topk_idx": torch.full_like(ids, -2)},
+        "[16, 63], but must end in hidden_size, 64": {"x": x[:, :63]},
+        "x is torch.float64, but must be torch.bfloat16": {"x": x.double()},
+        "x is of type NoneType": {"x": None},
+        "topk_idx has shape [3, 2]": {"topk_idx": ids[:3]},
+        "topk_idx is torch.float32": {"topk_idx": weights},
+        "without topk_idx": {"topk_weights": weights},
+        "topk_weights has shape [16, 1]": {"topk_idx": ids, "topk_weights": weights[:, :1]},
+        "padding_mask is torch.int64": {"padding_mask": ids[:, 0]},
+        "padding_mask has shape [16, 2]": {"padding_mask": ids > 0},
+        "on_combine is of type int": {"on_combine": 3},
+    }
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("num_chunks", [1, 3])
+@pytest.mark.parametrize("static", [False, True])
+def test_one_ranks_mistake_is_every_ranks_error(env, static, num_chunks):
+    trial, messages = Trial(env, Case(static=static), num_chunks=num_chunks), {}
+    x = trial.device_inputs()["x"]
+    ids, weights, _ = trial.layer.router(x)
+    for words, wrong in mistakes(x, ids, weights.detach().requires_grad_()).items():
+        arguments = {"x": x} | (wrong if env.rank == 2 else {})
         if static:
             y = trial.layer(**arguments)
             y.sum().backward()
-            assert y.isnan().all(), how
+            assert y.isnan().all() if num_chunks == 1 else y.isnan().any(), words
         with pytest.raises(ep.InvalidInput) as caught:
             ep.check(trial.layer) if static else trial.layer(**arguments)
-        messages[how] = str(caught.value)
+        messages[words] = str(caught.value)
     ep.router_stats(trial.layer)
     trial.run()
-    return messages
-
-
-@pytest.mark.parametrize("static", [False, True])
-def test_one_ranks_mistake_is_every_ranks_error(ranks, static):
-    first, *others = ranks.run(mistakes, 4, static)
-    assert others == [first] * 3
-    for how, words in MISTAKES.items():
-        assert "rank 2" in first[how] and words in first[how]
+    assert env.gather(messages) == [messages] * 4
+    for words, message in messages.items():
+        assert "rank 2" in message and words in message
 
 
 @on_ranks(4)

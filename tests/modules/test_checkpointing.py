@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
 from tests.backends import NO_GROUP, on_ranks
-from tests.modules.cases import Case, Scaling, Trial, saving
+from tests.modules.cases import Case, Trial, saving, with_many_options
 from tests.modules.traces import transfers_logged
 
 DISPATCH, COMBINE = "ep_layers.dispatch.default", "ep_layers.combine.default"
@@ -34,17 +34,8 @@ def test_selective_checkpointing_matches_the_dense_layer(env):
 @on_ranks(2)
 @pytest.mark.parametrize(("num_chunks", "custom"), [(2, False), (1, True)])
 def test_recompute_repeats_only_the_transfers_that_were_not_saved(env, num_chunks, custom):
-    torch.manual_seed(0)
-    layer = ep.EPMoELayer(
-        *(32, 16, 2 * env.num_ranks, 2),
-        ep_group=env.group,
-        transport=env.transport,
-        aux_loss_coeff=0.5,
-        capacity_factor=1.0,
-        shared_ffn_hidden_size=8,
-        experts=Scaling() if custom else None,
-        num_chunks=num_chunks,
-    ).to(env.device)
+    options = {"aux_loss_coeff": 0.5, "capacity_factor": 1.0, "num_chunks": num_chunks}
+    layer = with_many_options(env, custom, **options)
     layer.router.weight.data[1] = layer.router.weight.data[0]  # tied scores
     torch.manual_seed(1 + env.rank)
     x = torch.randn(7 + env.rank, 32, device=env.device, requires_grad=True)

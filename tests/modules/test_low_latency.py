@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
-from tests.backends import on, skip_unless_gpu_has
+from tests.backends import on, on_ranks, skip_unless_gpu_has
+from tests.modules import cases
 from tests.reference import Case, quantize
 from tests.trip import LOW_LATENCY, make_dispatcher
 
@@ -70,27 +70,10 @@ def test_the_whole_layer_replays_in_a_graph_with_new_routing(ranks, quantization
     assert len({str(ids.tolist()) for _, _, ids in by_rank[0]}) == 4
 
 
-def _train(env, reentrant):
-    layer, experts = _layer(env, torch.float32)
-    xs = [_tokens(rank, 0, torch.float32) for rank in range(env.num_ranks)]
-    x = xs[env.rank].to(env.device, copy=True).requires_grad_()
-    with ep.use_dispatcher(layer, make_dispatcher(env, LOW_LATENCY, timeout=60)):
-        y = layer(x) if reentrant is None else checkpoint(layer, x, use_reentrant=reentrant)
-        y.square().sum().backward()
-        ep.check(layer)
-
-    leaves = [each.requires_grad_() for each in (torch.cat(xs).double(), *experts)]
-    dense, _ = _dense(
-        leaves[0], leaves[0], layer.router.weight.detach().cpu().double(), *leaves[1:]
-    )
-    dense.square().sum().backward()
-    expected = [each.split(TOKENS)[env.rank] for each in (dense.detach(), leaves[0].grad)]
-    expected += [each.grad.chunk(env.num_ranks)[env.rank] for each in leaves[1:]]
-    grads = x.grad, layer.experts.gate_up_proj.grad, layer.experts.down_proj.grad
-    return [y.detach(), *grads], expected
-
-
+@on_ranks(4)
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["kept", "recomputed", "reentrant"])
-def test_gradients_with_and_without_recompute(ranks, reentrant):
-    for results, expected in ranks.run(_train, 4, reentrant):
-        torch.testing.assert_close(results, expected, check_dtype=False, rtol=1e-3, atol=1e-4)
+def test_gradients_with_and_without_recompute(env, reentrant):
+    case = cases.Case(TOKENS, HIDDEN, WIDTH, dtype=torch.float32, reentrant=reentrant)
+    trial = cases.Trial(env, case)
+    with ep.use_dispatcher(trial.layer, make_dispatcher(env, LOW_LATENCY, timeout=60)):
+        trial.run()

@@ -15,16 +15,15 @@ from torch.utils.checkpoint import checkpoint
 import ep_layers as ep
 from ep_layers import autograd
 from tests.backends import on, on_ranks, skip_unless_gpu_has
-from tests.modules import dense
 from tests.modules.options import (
     EXPERTS,
     HIDDEN,
     SIZES,
     WIDTH,
     build,
+    compare,
     device_inputs,
     inputs,
-    pairs,
     whole_state,
 )
 
@@ -51,18 +50,6 @@ OPTIONS = {
     "squared_relu": SHARED | {"activation": "squared_relu", "recompute_dispatch": True},
     "dropping": {"capacity_factor": 0.5},
 }
-
-
-def compare(env, layer, options, x, y, *args):
-    ep.check(layer)
-    found, stats = pairs(env, layer, options, x, y, *args)
-    for name, (have, want) in found.items():
-        dense.assert_near(have, want, x.dtype, name)
-    have = ep.router_stats(layer)[""]
-    assert set(have) == set(stats)
-    for name, want in stats.items():
-        dense.assert_near(have[name], want, torch.float32, name)
-    return stats
 
 
 def one_step(env, name, reentrant=None):
@@ -224,6 +211,16 @@ def test_a_users_own_experts(env, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
+        ({"hidden_size": 0}, "hidden_size is 0"),
+        ({"moe_ffn_hidden_size": 2.5}, "moe_ffn_hidden_size is 2.5"),
+        ({"top_k": 9}, "top_k is 9, but num_experts is 8"),
+        ({"aux_loss_coeff": -1}, "aux_loss_coeff is -1"),
+        ({"z_loss_coeff": float("nan")}, "z_loss_coeff is nan"),
+        ({"dtype": torch.int32}, "dtype is torch.int32"),
+        ({"transport": "post"}, "transport"),
+        ({"dispatcher": "mine"}, "must be a Dispatcher"),
+        ({"dispatcher": "mine", "num_sms": 4}, "num_sms cannot be given with dispatcher="),
+        *(({"num_chunks": count}, "num_chunks") for count in (0, 1.5, True, None)),
         ({"score": "tanh"}, "score is 'tanh'"),
         ({"renormalize": "no"}, "renormalize is 'no'"),
         ({"route_scale": 0}, "route_scale is 0"),
@@ -245,5 +242,6 @@ def test_a_users_own_experts(env, tmp_path):
     ],
 )
 def test_bad_options_are_refused(options, words):
+    sizes = {"hidden_size": HIDDEN, "moe_ffn_hidden_size": WIDTH, "num_experts": 8, "top_k": 2}
     with pytest.raises(ep.InvalidInput, match=words):
-        ep.EPMoELayer(*SIZES, **options)
+        ep.EPMoELayer(**sizes | options)

@@ -7,7 +7,7 @@ import torch
 
 import ep_layers as ep
 from tests.backends import NO_GROUP, on_ranks
-from tests.modules.cases import MISTAKES, Case, Scaling, Trial, spoil
+from tests.modules.cases import Case, Trial, with_many_options
 
 UNEVEN = (16, 0, 2)  # fewer tokens than chunks, too
 CASES = [
@@ -48,16 +48,7 @@ def test_two_started_calls_match_the_dense_layer(env, static, num_chunks):
 @on_ranks(2)
 @pytest.mark.parametrize("custom", [False, True])
 def test_capacity_and_sequence_losses_are_the_whole_batchs(env, custom):
-    torch.manual_seed(0)
-    plain = ep.EPMoELayer(
-        *(32, 16, 2 * env.num_ranks, 2),
-        ep_group=env.group,
-        transport=env.transport,
-        capacity_factor=0.8,
-        seq_aux_loss_coeff=0.5,
-        shared_ffn_hidden_size=8,
-        experts=Scaling() if custom else None,
-    ).to(env.device)
+    plain = with_many_options(env, custom, capacity_factor=0.8, seq_aux_loss_coeff=0.5)
     chunked = copy.deepcopy(plain)
     chunked.num_chunks = 4  # which cuts through sequences
     torch.manual_seed(1 + env.rank)
@@ -70,33 +61,6 @@ def test_capacity_and_sequence_losses_are_the_whole_batchs(env, custom):
         ep.check(layer)
     assert results[0][2]["dropped_routes"] > 0
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-
-
-@on_ranks(2)
-@pytest.mark.parametrize("static", [False, True])
-def test_one_ranks_mistake_is_every_ranks_error(env, static):
-    trial = Trial(env, Case(static=static), num_chunks=3)
-    for how in "width", "no tensor", "weights' shape", "callback", "id too high":
-        x = trial.device_inputs()["x"]
-        ids, weights, _ = trial.layer.router(x.detach())
-        arguments = {"x": x} | (spoil(how, x, ids, weights) if env.rank == 1 else {})
-        if how == "id too high" and env.rank == 1:  # only once other chunks are under way
-            arguments["topk_idx"][:-1] = 0
-        if static:
-            y = trial.layer(**arguments)
-            y.sum().backward()
-            assert y.isnan().any(), how
-        with pytest.raises(ep.InvalidInput) as caught:
-            ep.check(trial.layer) if static else trial.layer(**arguments)
-        assert MISTAKES[how] in str(caught.value)
-    ep.router_stats(trial.layer)
-    trial.run()
-
-
-@pytest.mark.parametrize("count", [0, 1.5, True, None])
-def test_a_bad_number_of_chunks_is_refused(count):
-    with pytest.raises(ep.InvalidInput, match="num_chunks"):
-        ep.EPMoELayer(8, 8, 2, 1, renormalize=True, num_chunks=count)
 
 
 def test_a_failed_stage_is_not_run_again():

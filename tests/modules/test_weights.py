@@ -89,23 +89,3 @@ def test_copies_work_alone():
     assert torch.equal(copy.deepcopy(layer)(x), y)
     assert torch.equal(pickle.loads(pickle.dumps(layer))(x), y)
     torch.testing.assert_close(layer.double()(x.double()).float(), y)
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"hidden_size": 0}, "hidden_size is 0"),
-        ({"moe_ffn_hidden_size": 2.5}, "moe_ffn_hidden_size is 2.5"),
-        ({"top_k": 9}, "top_k is 9, but num_experts is 8"),
-        ({"aux_loss_coeff": -1}, "aux_loss_coeff is -1"),
-        ({"z_loss_coeff": float("nan")}, "z_loss_coeff is nan"),
-        ({"dtype": torch.int32}, "dtype is torch.int32"),
-        ({"transport": "post"}, "transport"),
-        ({"dispatcher": "mine"}, "must be a Dispatcher"),
-        ({"dispatcher": "mine", "num_sms": 4}, "num_sms cannot be given with dispatcher="),
-    ],
-)
-def test_bad_options_are_refused(changes, words):
-    sizes = {"hidden_size": 16, "moe_ffn_hidden_size": 8, "num_experts": 8, "top_k": 2}
-    with pytest.raises(ep.InvalidInput, match=words):
-        ep.EPMoELayer(**sizes | changes)

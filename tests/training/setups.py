@@ -6,17 +6,19 @@ import functools
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
-from tests.modules import dense
-from tests.training import setups
+from tests.modules import definition, dense
+from tests.modules.cases import LOSSES
 
-HIDDEN, WIDTH, TOKENS, MICRO_BATCHES, AUX, Z = 16, 8, 12, 2, 0.7, 0.3
+HIDDEN, WIDTH, TOKENS, MICRO_BATCHES = 16, 8, 12, 2
 # Of a tensor's norm. Rounding builds up over two blocks; float64 stands for a copy, which is exact.
 TOLERANCE = {torch.bfloat16: 0.06, torch.float32: 1e-4, torch.float64: 0}
 ROWS, COLUMNS, ALONE = [[0, 1], [2, 3]], [[0, 2], [1, 3]], [[0], [1], [2], [3]]
@@ -37,7 +39,7 @@ class Case:
 class Block(nn.Module):
     def __init__(self, env, ep_group, case):
         super().__init__()
-        options = {"aux_loss_coeff": AUX, "z_loss_coeff": Z, **dict(case.options)}
+        options = LOSSES | dict(case.options)
         # With every expert chosen, rounding cannot change a route.
         sizes = HIDDEN, WIDTH, case.experts, case.experts if case.bfloat16 else 2
         self.first = nn.Linear(HIDDEN, HIDDEN, bias=False)
@@ -125,16 +127,17 @@ def expected(case, num_ranks=4):
 
 @functools.cache
 def _expected(experts, top_k, staged, num_ranks):
-    weights = dense.leaves(whole_weights(experts))
+    weights = definition.leaves(whole_weights(experts))
     for rank in range(num_ranks):
         for micro in range(MICRO_BATCHES):
             x, loss = batch(rank, micro).double(), 0
             for number in range(2):
                 moe = {name: weights[f"blocks.{number}.moe.{name}"] for name in dense.NAMES}
                 hidden = x @ weights[f"blocks.{number}.first.weight"].T
-                results = [dense.moe(moe, part, top_k) for part in hidden.chunk(1 + staged)]
-                x = x + torch.cat([y for y, *_ in results])
-                loss += sum(AUX * balance + Z * z for *_, balance, z in results)
+                parts = hidden[None].chunk(1 + staged, dim=1)
+                results = [definition.layer(moe, part, top_k, LOSSES) for part in parts]
+                x = x + torch.cat([y[0] for y, _ in results])
+                loss += sum(definition.auxiliary_loss(stats, LOSSES) for _, stats in results)
             ((loss + x.square().sum()) / (num_ranks * MICRO_BATCHES)).backward()
     grads = {name: weight.grad for name, weight in weights.items()}
     return grads, torch.cat([grad.flatten() for grad in grads.values()]).norm()
@@ -174,18 +177,33 @@ def accumulate(env, model, case):
     for micro in range(MICRO_BATCHES):
         with syncing(model, not case.no_sync or micro == MICRO_BATCHES - 1):
             with torch.autocast(env.device.type, torch.bfloat16, enabled=autocast):
-                y = model(setups.batch(env.rank, micro).to(env.device))
+                y = model(batch(env.rank, micro).to(env.device))
             (y.float().square().sum() / MICRO_BATCHES).backward()
 
 
 def verify(model, case, num_ranks=4, **clip_options):
     """Compares the gradients, clips them to a quarter and compares again. Returns the norm."""
-    want, norm = setups.expected(case, num_ranks)
+    want, norm = expected(case, num_ranks)
     dtype = torch.bfloat16 if case.bfloat16 else torch.float32
-    setups.compare(model, lambda p: p.grad, want, dtype, case)
+    compare(model, lambda p: p.grad, want, dtype, case)
     have = ep.clip_grad_norm_(model.parameters(), norm.item() / 4, **clip_options)
-    assert have.item() == pytest.approx(norm.item(), rel=setups.TOLERANCE[dtype]), case
+    assert have.item() == pytest.approx(norm.item(), rel=TOLERANCE[dtype]), case
     clipped = {name: grad / 4 for name, grad in want.items()}
-    setups.compare(model, lambda p: p.grad, clipped, dtype, f"{case}, clipped")
+    compare(model, lambda p: p.grad, clipped, dtype, f"{case}, clipped")
     model.zero_grad()
     return have.item()
+
+
+def _state(model, optimizer, options):
+    weights, moments = get_state_dict(model, optimizer, options=options)
+    return {"model_state_dict": weights, "optim_state_dict": moments}
+
+
+def save(group, folder, model, optimizer, options=None):
+    dcp.save(_state(model, optimizer, options), checkpoint_id=folder, process_group=group)
+
+
+def load(group, folder, model, optimizer, options=None):
+    state = _state(model, optimizer, options)
+    dcp.load(state, checkpoint_id=folder, process_group=group)
+    set_state_dict(model, optimizer, **state, options=options)

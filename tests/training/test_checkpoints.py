@@ -10,16 +10,14 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
-    get_state_dict,
     set_model_state_dict,
-    set_state_dict,
 )
 
 import ep_layers as ep
 from tests.backends import on, on_ranks
-from tests.modules import dense
+from tests.modules import definition, dense
 from tests.training import setups
-from tests.training.setups import Case, accumulate
+from tests.training.setups import Case, accumulate, load, save
 
 BETAS, RATE = (0.5, 0.75), 0.01
 EIGHT = [range(8)], [range(4), range(4, 8)], [[0, 4], [1, 5], [2, 6], [3, 7]]
@@ -36,17 +34,6 @@ def step(env, case, model, optimizer):
     accumulate(env, model, case)
     optimizer.step()
     optimizer.zero_grad()
-
-
-def state(model, optimizer, options=None):
-    weights, moments = get_state_dict(model, optimizer, options=options)
-    return {"model_state_dict": weights, "optim_state_dict": moments}
-
-
-def load(env, folder, model, optimizer, options=None):
-    loaded = state(model, optimizer, options)
-    dcp.load(loaded, checkpoint_id=folder, process_group=env.group)
-    set_state_dict(model, optimizer, **loaded, options=options)
 
 
 def assert_after_one_step(case, model, optimizer):
@@ -69,10 +56,10 @@ def local(tensor):
 def resume(env, folder, saved_as, others):
     saved = start(env, saved_as, weights=True)
     step(env, saved_as, *saved)
-    dcp.save(state(*saved), checkpoint_id=folder, process_group=env.group)
+    save(env.group, folder, *saved)
     for case in *others, saved_as:
         model, optimizer = start(env, case)
-        load(env, folder, model, optimizer)
+        load(env.group, folder, model, optimizer)
         assert_after_one_step(case, model, optimizer)
         step(env, case, model, optimizer)
     step(env, saved_as, *saved)
@@ -102,10 +89,10 @@ def test_a_pipeline_s_checkpoint_loads_without_one(env, tmp_path):
             name, setups.expected(case)[0][name].float(), env.rank % 2, 2
         )
     optimizer.step()
-    dcp.save(state(stage, optimizer, options), checkpoint_id=tmp_path, process_group=env.group)
+    save(env.group, tmp_path, stage, optimizer, options)
     for case in Case("ddp", 4), Case("fsdp", 2):
         whole = start(env, case)
-        load(env, tmp_path, *whole, options)
+        load(env.group, tmp_path, *whole, options)
         assert_after_one_step(case, *whole)
 
 
@@ -136,12 +123,12 @@ def test_a_model_is_exported_whole_as_safetensors(ranks, tmp_path, wrapper):
 @on_ranks(4, "cpu")
 def test_a_checkpoint_of_the_wrong_shape_changes_nothing(env, tmp_path):
     source = start(env, Case("fsdp", 2, experts=4))
-    dcp.save(state(*source), checkpoint_id=tmp_path, process_group=env.group)
+    save(env.group, tmp_path, *source)
     for wrapper in "ddp", "fsdp":
         model, optimizer = start(env, Case(wrapper, 2))
         before = [local(parameter) for parameter in model.parameters()]
         with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
-            load(env, tmp_path, model, optimizer)
+            load(env.group, tmp_path, model, optimizer)
 
         layer = getattr(model, "module", model).blocks["0"].moe
         for name in dense.NAMES:
@@ -172,12 +159,11 @@ def test_a_sharded_layer_gets_the_weights_of_its_seed_or_of_whole_tensors(env):
             torch.equal(t.full_tensor().double(), want[n]) for n, t in layer.state_dict().items()
         )
 
-        x, whole = setups.batch(env.rank, 0), dense.random_weights(*sizes[:3])
-        dense.assert_near(
-            layer.start(x)()(), dense.moe(want, x.double(), 2)[0], torch.float32, "drawn"
-        )
+        x, whole = setups.batch(env.rank, 0)[None], dense.random_weights(*sizes[:3])
+        y = layer.start(x)()()
+        dense.assert_near(y, definition.layer(want, x.double(), 2, {})[0], torch.float32, "drawn")
         layer.experts.load_state_dict({n[8:]: whole[n] for n in dense.NAMES[1:]})
         want |= {name: whole[name].double() for name in dense.NAMES[1:]}
         with warnings.catch_warnings(action="error", category=UserWarning):
-            y = layer(x[None])
-        dense.assert_near(y[0], dense.moe(want, x.double(), 2)[0], torch.float32, "loaded")
+            y = layer(x)
+        dense.assert_near(y, definition.layer(want, x.double(), 2, {})[0], torch.float32, "loaded")

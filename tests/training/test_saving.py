@@ -6,13 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions
 
 import ep_layers as ep
 from ep_layers.modules import partial_saves
 from tests.backends import on, on_ranks
-from tests.training import pairs
+from tests.training import pairs, setups
 
 
 class Odd(torch.optim.Optimizer):
@@ -63,13 +62,8 @@ def test_optimizer_state_of_any_shape_resumes(env, tmp_path):
 
     def by_dcp(saved, fresh, flatten=False):
         options = StateDictOptions(flatten_optimizer_state_dict=flatten)
-        where = {"checkpoint_id": tmp_path, "process_group": env.group}
-        dcp.save(dict(zip("mo", get_state_dict(*saved, options=options), strict=True)), **where)
-        state = dict(zip("mo", get_state_dict(*fresh, options=options), strict=True))
-        dcp.load(state, **where)
-        set_state_dict(
-            *fresh, model_state_dict=state["m"], optim_state_dict=state["o"], options=options
-        )
+        setups.save(env.group, tmp_path, *saved, options)
+        setups.load(env.group, tmp_path, *fresh, options)
 
     def by_file(saved, fresh, gather=lambda state: state):
         for source, target in zip(saved, fresh, strict=True):

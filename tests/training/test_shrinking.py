@@ -6,12 +6,11 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 import ep_layers as ep
 from tests.backends import on
+from tests.training import setups
 
 STEPS, SAVED_AFTER, KILLED_AFTER, VICTIM = 6, 2, 3, 1
 
@@ -34,18 +33,13 @@ def _step(model, optimizer, step, rank=0, size=1):
     optimizer.zero_grad()
 
 
-def _state(model, optimizer):
-    weights, moments = get_state_dict(model, optimizer)
-    return {"model_state_dict": weights, "optim_state_dict": moments}
-
-
 def _lose_a_rank(env, folder):
     store = dist.distributed_c10d._get_default_store()
     _, model, optimizer = _build(dist.group.WORLD)
     with pytest.raises(ep.PeerTimeout) as lost:
         for step in range(STEPS):
             if step == SAVED_AFTER:
-                dcp.save(_state(model, optimizer), checkpoint_id=folder)
+                setups.save(None, folder, model, optimizer)
             if step == KILLED_AFTER:
                 store.set(f"stepped {env.rank}", "")
                 if env.rank == VICTIM:
@@ -60,13 +54,10 @@ def _lose_a_rank(env, folder):
     rank = survivors.index(env.rank)
     dist.init_process_group("gloo", store=dist.PrefixStore("2", store), rank=rank, world_size=2)
     layer, model, optimizer = _build(dist.group.WORLD)
-    state = _state(model, optimizer)
-    dcp.load(state, checkpoint_id=folder)
-    set_state_dict(model, optimizer, **state)
+    setups.load(None, folder, model, optimizer)
     for step in range(SAVED_AFTER, STEPS):
         _step(model, optimizer, step, rank, 2)
-    weights = layer.state_dict()
-    return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in weights.items()}
+    return ep.full_state_dict(layer.state_dict())
 
 
 @on("cpu")

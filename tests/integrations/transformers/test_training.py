@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
@@ -12,6 +10,7 @@ import ep_layers as ep
 from ep_layers.integrations.transformers import enable
 from tests.backends import on, on_ranks
 from tests.integrations.transformers import models
+from tests.training import setups
 
 pytestmark = on("cpu")
 
@@ -52,13 +51,10 @@ def build(kind):
 def train_resume_and_save(env, kind, first, second, folder):
     model, optimizer = prepare(env, build(kind), *first)
     norms = [step(env, model, optimizer)]
-    where = {"checkpoint_id": folder / "state", "process_group": env.group}
-    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), **where)
+    setups.save(env.group, folder / "state", model, optimizer)
 
     model, optimizer = prepare(env, build(kind), *second)
-    state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
-    dcp.load(state, **where)
-    set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    setups.load(env.group, folder / "state", model, optimizer)
     norms.append(step(env, model, optimizer))
 
     model = getattr(model, "module", model).eval()

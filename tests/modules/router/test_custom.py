@@ -19,9 +19,9 @@ from tests.modules.options import (
     HIDDEN,
     SIZES,
     TOP_K,
+    compare,
     device_inputs,
     inputs,
-    pairs,
     whole_state,
 )
 from tests.training.setups import group, mesh
@@ -73,12 +73,8 @@ def matches(env, layer, run=None):
     x, grad, padding = device_inputs(env, torch.float32, padded=True)
     y = (layer if run is None else run)(x, padding_mask=padding)
     y.backward(grad)
-    ep.check(layer)
-    found, stats = pairs(env, layer, DEFINED, x, y, padded=True)
-    have = ep.router_stats(layer)[""]
-    assert have.keys() == stats.keys() and "router.weight.grad" in found
-    for name, pair in (found | {name: (have[name], stats[name]) for name in stats}).items():
-        dense.assert_near(*pair, torch.float32, name)
+    assert layer.router.module.weight.grad is not None
+    compare(env, layer, DEFINED, x, y, True)
 
 
 @on_ranks(4, "cpu peer")
