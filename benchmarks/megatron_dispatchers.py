@@ -7,7 +7,6 @@ The experts are left out: the rows that a dispatcher delivers are handed straigh
 Needs a GPU, megatron-core 0.21 and Transformer Engine.
 """
 
-import argparse
 import csv
 import dataclasses
 import importlib.util
@@ -21,12 +20,12 @@ import torch
 import torch.distributed as dist
 
 from ep_layers.integrations.megatron import enable
-from ep_layers.tools.arguments import positive_int
 from ep_layers.tools.bench.cases import LAYER_SHAPES
 
 SHAPES = ("deepseek", "qwen")
 PASSES = ("forward", "backward")
 OURS = "ep_layers"
+ITERATIONS = 10  # in each of 5 rounds
 BUSY_CYCLES = 100_000_000
 
 
@@ -133,13 +132,13 @@ def check_agreement(group):
                 raise SystemExit(f"{calls.name} differs from {OURS} by {error:.1e}")
 
 
-def step_seconds(calls, iterations):
+def step_seconds(calls):
     settle()
     start = time.perf_counter()
-    for _ in range(iterations):
+    for _ in range(ITERATIONS):
         calls.backward(calls.forward())
     torch.cuda.synchronize()
-    return largest(time.perf_counter() - start) / iterations
+    return largest(time.perf_counter() - start) / ITERATIONS
 
 
 def host_seconds(calls):
@@ -207,10 +206,10 @@ def say(*cells):
         sys.stdout.flush()
 
 
-def report_speed(groups, iterations):
+def report_speed(groups):
     say("shape", "dispatcher", "ms", f"time / {OURS}", "host ms", "MiB kept")
     for group in groups:
-        rounds = [[step_seconds(each, iterations) for each in group] for _ in range(5)]
+        rounds = [[step_seconds(each) for each in group] for _ in range(5)]
         times = [statistics.median(column) for column in zip(*rounds, strict=True)]
         for each, seconds in zip(group, times, strict=True):
             host = statistics.median(host_seconds(each) for _ in range(5))
@@ -229,15 +228,8 @@ def report_calls(groups):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--iterations", type=positive_int, default=10, help="in each of 5 rounds")
-    parser.add_argument("--num-sms", type=int, help="default: each dispatcher's, or a fair share")
-    args = parser.parse_args()
     if "RANK" not in os.environ or not torch.cuda.device_count():
-        parser.error("this needs a GPU, and ranks started by `ep-layers launch` or torchrun")
+        sys.exit("this needs a GPU, and ranks started by `ep-layers launch` or torchrun")
 
     warnings.simplefilter("ignore")
     from megatron.core import config, parallel_state
@@ -248,9 +240,7 @@ def main():
     dist.init_process_group("gloo" if shares_gpu or num_ranks == 1 else "cpu:gloo,cuda:nccl")
     parallel_state.initialize_model_parallel(expert_model_parallel_size=num_ranks)
     config.set_experimental_flag(True)  # flex then converts its indices in one kernel
-    num_sms = args.num_sms
-    if num_sms is None and shares_gpu:
-        num_sms = gpu.multi_processor_count // num_ranks // 2 * 2
+    num_sms = gpu.multi_processor_count // num_ranks // 2 * 2 if shares_gpu else None
 
     if dist.get_rank() == 0:
         print(
@@ -260,10 +250,10 @@ def main():
             flush=True,
         )
     settings = baselines(num_sms, shares_gpu)
-    groups = [list(build_all(shape, settings, num_sms)) for shape in args.shapes]
+    groups = [list(build_all(shape, settings, num_sms)) for shape in SHAPES]
     for group in groups:
         check_agreement(group)
-    report_speed(groups, args.iterations)
+    report_speed(groups)
     report_calls(groups)  # last, because launches stay slower once the profiler has run
     settle()
     dist.destroy_process_group()

@@ -57,7 +57,6 @@ def measure(job, args):
     warm = steps[len(steps) // 5 :]
     medians = {f"{name}_us": round(statistics.median(s[name] for s in warm)) for name in warm[0]}
     job.say(json.dumps(medians))
-    return 0
 
 
 if __name__ == "__main__":

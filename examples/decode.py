@@ -127,7 +127,7 @@ def why_no_graph(job, args):
     return "there are too few steps" if args.bytes < 3 else None
 
 
-def decode(job, args):
+def run(job, args):
     prompts = [os.fsencode(prompt) for prompt in args.prompt or ["The "]]
     if not all(prompts):
         raise RunError("a --prompt is empty; give it at least one character")
@@ -155,10 +155,6 @@ def decode(job, args):
     continuations = [text for texts in by_rank for text in texts]
     for prompt, continuation in zip(prompts, continuations, strict=False):
         job.say(f"---\n{printable(prompt + continuation)}")
-
-
-def run(job, args):
-    return job.exit_status("decode.py", decode, args)
 
 
 if __name__ == "__main__":

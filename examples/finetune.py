@@ -96,7 +96,7 @@ def build(job, args):
     return model.train()
 
 
-def train(job, args):
+def run(job, args):
     args.ep_size, args.batch_size = args.ep_size or job.size, args.batch_size or job.size
     if job.size % args.ep_size:
         raise RunError(f"--ep-size is {args.ep_size}, but must divide the {job.size} ranks")
@@ -142,10 +142,6 @@ def train(job, args):
     model.save_pretrained(args.output)
     job.say(f"loss: {losses[0]:.4f} at first, {losses[-1]:.4f} at last")
     job.say(f"saved to {str(args.output)!r}")
-
-
-def run(job, args):
-    return job.exit_status("finetune.py", train, args)
 
 
 if __name__ == "__main__":

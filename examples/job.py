@@ -125,14 +125,14 @@ class Job:
         if message := next(filter(None, messages), message):
             raise RunError(message)
 
-    def exit_status(self, program, work, *args):
-        """Calls `work(job, *args)`. These errors reach every rank, so one of them reports."""
+    def exit_status(self, run, args):
+        """Calls `run(job, args)`. These errors reach every rank, so one of them reports."""
         try:
-            return work(self, *args) or 0
+            return run(self, args) or 0
         except (RunError, ep.InvalidInput) as error:
             with self.together():  # a launcher ends all ranks once one has exited
                 if self.rank == 0:
-                    print(f"{program}: {error}", file=sys.stderr, flush=True)
+                    print(f"{Path(sys.argv[0]).name}: {error}", file=sys.stderr, flush=True)
             return 2
 
 
@@ -158,5 +158,5 @@ def main(run, args):
     """Exits with the status that `run(job, args)` returns."""
     sys.stdout.reconfigure(errors="backslashreplace")
     with start() as job:
-        status = run(job, args)
+        status = job.exit_status(run, args)
     sys.exit(status)

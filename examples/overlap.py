@@ -50,7 +50,7 @@ def step(schedule, model, text):
     return loss.item(), torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
-def compare(job, args):
+def run(job, args):
     torch.manual_seed(0)
     model = Transformer(
         num_layers=2,
@@ -80,10 +80,6 @@ def parse_arguments(argv=None):
     parser.add_argument("--chunks", type=number(int, 1), default=1, help="the layers' num_chunks")
     parser.add_argument("--transport", default="auto", help="the Dispatcher's (auto)")
     return parser.parse_args(argv)
-
-
-def run(job, args):
-    return job.exit_status("overlap.py", compare, args)
 
 
 if __name__ == "__main__":

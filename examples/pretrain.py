@@ -293,7 +293,7 @@ def train(job, args, cleanup):
 
 def run(job, args):
     with ExitStack() as cleanup:
-        return job.exit_status("pretrain.py", train, args, cleanup)
+        train(job, args, cleanup)
 
 
 if __name__ == "__main__":

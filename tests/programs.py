@@ -23,5 +23,5 @@ def run_example(env, name, *arguments):
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
     ):
-        status = program.run(job, program.parse_arguments(list(map(str, arguments))))
+        status = job.exit_status(program.run, program.parse_arguments(list(map(str, arguments))))
     return status, out.getvalue(), err.getvalue()

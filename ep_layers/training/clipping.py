@@ -19,7 +19,6 @@ from ep_layers.training.reducer import changing_alike
 from ep_layers.validation import check_group
 
 if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
 
@@ -31,7 +30,7 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
     *,
-    pp_mesh: "DeviceMesh | dist.ProcessGroup | None" = None,
+    pp_mesh: dist.DeviceMesh | dist.ProcessGroup | None = None,
 ) -> Tensor:
     """Clip by the norm of the whole model's gradient. Every rank calls.
 

@@ -6,7 +6,7 @@ R ranks that send it tokens, so dividing by R and averaging over its replicas gi
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,16 +21,13 @@ from ep_layers.training.model import check_module, senders_of, split_experts
 from ep_layers.training.reducer import GradientHooks, hooks_of
 from ep_layers.validation import check_group
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
 Model = TypeVar("Model", bound=nn.Module)
 
 live_ddps: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # those with experts
 
 
 def prepare_ddp(
-    model: Model, *, expert_dp_group: "dist.ProcessGroup | DeviceMesh | None" = None
+    model: Model, *, expert_dp_group: dist.ProcessGroup | dist.DeviceMesh | None = None
 ) -> Model:
     """Keep DDP away from the experts, and reduce their gradients separately. Every rank calls.
 

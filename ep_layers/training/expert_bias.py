@@ -1,7 +1,5 @@
 """Balancing without a loss: a bias on each expert's score that moves against its load."""
 
-from typing import TYPE_CHECKING
-
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -12,12 +10,11 @@ from ep_layers.modules.sharding import ranks_of
 from ep_layers.training.model import layers_of
 from ep_layers.validation import check_group
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
 
 @torch.no_grad()
-def update_expert_bias(model: nn.Module, *, group: "dist.ProcessGroup | DeviceMesh | None") -> None:
+def update_expert_bias(
+    model: nn.Module, *, group: dist.ProcessGroup | dist.DeviceMesh | None
+) -> None:
     """Move each expert's bias by its layer's `expert_bias_rate`, towards an even load.
 
     Every rank of `group` calls it once for each optimizer step. It uses the routes taken in

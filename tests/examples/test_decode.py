@@ -27,7 +27,7 @@ def checkpoint(tmp_path_factory):
     paths = ["--data", str(folder / "text"), "--save", str(folder / "run")]
     args = pretrain.parse_arguments([*sizes.split(), "--steps=80", "--lr=1e-2", *paths])
     with mock.patch.object(pretrain, "SAMPLE_BYTES", 1):
-        assert pretrain.run(job.Job(torch.device("cpu")), args) == 0
+        pretrain.run(job.Job(torch.device("cpu")), args)
     return folder / "run"
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,9 +26,6 @@ from ep_layers.integrations.transformers.swap import OPTIONS, enable
 from ep_layers.modules.sharding import experts_of
 from ep_layers.validation import check_group
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
 _log = logging.getLogger("ep_layers")
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -36,7 +33,7 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 def from_pretrained(
     path: str | os.PathLike[str],
     *,
-    ep_group: "dist.ProcessGroup | DeviceMesh | None",
+    ep_group: dist.ProcessGroup | dist.DeviceMesh | None,
     dtype: torch.dtype | str | None = "auto",
     device: torch.device | str | int | None = None,
     **options: Any,

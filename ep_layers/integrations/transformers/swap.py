@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,9 +21,6 @@ from ep_layers.modules.usage import called_from
 from ep_layers.training import hooks
 from ep_layers.training.reducer import eagerly
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
 Model = TypeVar("Model", bound=nn.Module)
 
 # The experts take no rows in FP8, which is what `dequantize` is for.
@@ -38,7 +35,7 @@ OPTIONS = (
 
 
 def enable(
-    model: Model, ep_group: "dist.ProcessGroup | DeviceMesh | None", **options: Any
+    model: Model, ep_group: dist.ProcessGroup | dist.DeviceMesh | None, **options: Any
 ) -> Model:
     """Keep only this rank's experts of a model that is already built, in place.
 
