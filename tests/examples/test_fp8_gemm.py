@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.backends import on, skip_unless_gpu_has
+from tests.backends import on, on_ranks, skip_unless_gpu_has
 from tests.programs import import_example
 from tests.reference import Case, World, quantize
 from tests.trip import Trip
@@ -51,20 +51,14 @@ def block_scaled_product(ranks):
         skip_unless_gpu_has("block-scaled FP8 GEMM")
 
 
-def whole_example(env):
+@on_ranks(2)
+def test_the_example_is_as_close_to_float32_as_fp8_allows(env):
     example, job = import_example("fp8_gemm"), import_example("job")
     with product(env) as calls, contextlib.redirect_stdout(io.StringIO()) as out:
         error = example.run(job.Job(env.device, env.group))
-    return error, calls.call_count, out.getvalue()
-
-
-def test_the_example_is_as_close_to_float32_as_fp8_allows(ranks):
-    errors, calls, outputs = zip(*ranks.run(whole_example, 2), strict=True)
-    print(outputs[0])
     # Each factor keeps 4 bits, which leaves an error of about 2^-4 / sqrt(6).
-    assert all(0.02 < error < 0.05 for error in errors), errors
-    assert calls == (4, 4)
-    assert f"transport: {'peer' if ranks.backend == 'peer' else 'collective'}\n" in outputs[0]
+    assert 0.02 < error < 0.05 and calls.call_count == 4
+    assert env.rank or f"transport: {env.transport}\n" in out.getvalue()
 
 
 def uneven_matrices(world):

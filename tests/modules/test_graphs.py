@@ -6,15 +6,10 @@ import pytest
 import torch
 
 import ep_layers as ep
-from tests.backends import NO_GROUP, on, on_ranks, skip_unless_gpu_has
+from tests.backends import NO_GROUP, on, on_ranks
 from tests.modules.cases import Case, Trial
 
-pytestmark = on("peer")
-
-
-@pytest.fixture(autouse=True)
-def grouped_kernel(ranks):
-    skip_unless_gpu_has("grouped GEMM")
+pytestmark = [on("peer"), pytest.mark.usefixtures("grouped_gemm")]
 
 
 @on_ranks(4)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
 from ep_layers import autograd
-from tests.backends import on, on_ranks, skip_unless_gpu_has
+from tests.backends import on, on_ranks
 from tests.modules.options import (
     EXPERTS,
     HIDDEN,
@@ -76,7 +76,9 @@ def test_under_activation_checkpointing(ranks, reentrant):
     ranks.run(one_step, 2, "everything", reentrant)
 
 
-def replay(env):
+@pytest.mark.usefixtures("grouped_gemm")
+@on_ranks(2, "peer")
+def test_every_option_replays_in_a_cuda_graph(env):
     options = OPTIONS["everything_static"]
     layer = build(env, options, torch.bfloat16)
     x, grad, padding = device_inputs(env, torch.bfloat16, True)
@@ -97,12 +99,6 @@ def replay(env):
             tensor.detach().copy_(value)
         graph.replay()
         compare(env, layer, options, x, y, True, step)
-
-
-@on("peer")
-def test_every_option_replays_in_a_cuda_graph(ranks):
-    skip_unless_gpu_has("grouped GEMM")
-    ranks.run(replay, 2)
 
 
 @on_ranks(2, "cpu peer")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ep_layers as ep
-from tests.backends import on, on_ranks, skip_unless_gpu_has
+from tests.backends import NO_GROUP, on, on_ranks
 from tests.modules.cases import Case, Trial
 from tests.modules.traces import kernels_of, transfers_logged
 
@@ -20,7 +20,20 @@ def work(log, name, x):
     return y
 
 
-def order(env, how):
+ORDERS = {
+    "callbacks": "<out shared f out> experts <back g back> "
+    "| <out g out> experts <back f shared back>",
+    "stages": "<out f out> experts <back g back> | <out g out> experts <back f back>",
+    "chunks": "<out shared f out> <out experts out> <out <back experts back> out> "
+    "<back experts back> <back g back> "
+    "| <out g out> <out experts out> <back <out experts out> back> "
+    "<back experts back> <back f shared back>",
+}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("how", ORDERS)
+def test_work_stands_between_a_start_and_its_wait_in_both_passes(env, how):
     shared = {"shared_ffn_hidden_size": 8} if how != "stages" else {}
     layer = ep.EPMoELayer(
         *(16, 8, 2 * env.num_ranks, 2),
@@ -50,23 +63,7 @@ def order(env, how):
         log.append("|")
         y.sum().backward()
     ep.check(layer)
-    return " ".join(log)
-
-
-ORDERS = {
-    "callbacks": "<out shared f out> experts <back g back> "
-    "| <out g out> experts <back f shared back>",
-    "stages": "<out f out> experts <back g back> | <out g out> experts <back f back>",
-    "chunks": "<out shared f out> <out experts out> <out <back experts back> out> "
-    "<back experts back> <back g back> "
-    "| <out g out> <out experts out> <back <out experts out> back> "
-    "<back experts back> <back f shared back>",
-}
-
-
-@pytest.mark.parametrize("how", ORDERS)
-def test_work_stands_between_a_start_and_its_wait_in_both_passes(ranks, how):
-    assert ranks.run(order, 2, how) == [ORDERS[how]] * 2
+    assert " ".join(log) == ORDERS[how]
 
 
 @on_ranks(2)
@@ -177,12 +174,7 @@ def training_steps(env, captured):
     return weights
 
 
-def eager_and_captured(env):
+@pytest.mark.usefixtures("grouped_gemm")
+@on_ranks([2, NO_GROUP], "peer")
+def test_a_whole_step_never_waits_and_replays_as_one_graph(env):
     torch.testing.assert_close(training_steps(env, True), training_steps(env, False))
-
-
-@on("peer")
-def test_a_whole_step_never_waits_and_replays_as_one_graph(ranks):
-    skip_unless_gpu_has("grouped GEMM")
-    ranks.run(eager_and_captured, 2)
-    ranks.run_alone(eager_and_captured)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ep_layers.modules.experts import grouped_gemm
-from tests.backends import NO_GROUP, on, on_ranks
+from tests.backends import NO_GROUP, ONE_NODE, on_ranks, on_rows, row
 from tests.modules.cases import Case, Trial, poison
 
 CASES = [
@@ -44,9 +44,14 @@ def one_step(env, case):
     trial.run()
 
 
-@pytest.mark.parametrize("case", CASES, ids=repr)
-def test_four_ranks(ranks, case):
-    ranks.run(one_step, 4, case)
+@on_rows(
+    "num_ranks case",
+    *(row(ONE_NODE, 4, case, id=repr(case)) for case in CASES),
+    *(row("cpu peer", n, Case(tokens=(9, 16, 0)), id=f"{n} ranks") for n in (1, 2, 3, 6)),
+    row("cpu nccl", 4, Case(dtype=torch.float64, routing="replayed", padding=True), id="float64"),
+)
+def test_a_step(ranks, num_ranks, case):
+    ranks.run(one_step, num_ranks, case)
 
 
 @on_ranks(NO_GROUP)
@@ -56,18 +61,9 @@ def test_no_process_group(env):
         one_step(env, dataclasses.replace(case, local_experts=4 * case.local_experts))
 
 
-@on("cpu peer")
-@pytest.mark.parametrize("num_ranks", [1, 2, 3, 6])
-def test_other_rank_counts(ranks, num_ranks):
-    ranks.run(one_step, num_ranks, Case(tokens=(9, 16, 0)))
-
-
-@on("cpu nccl")
-def test_float64(ranks):
-    ranks.run(one_step, 4, Case(dtype=torch.float64, routing="replayed", padding=True))
-
-
-def unwritten_memory(env, static):
+@on_ranks(4)
+@pytest.mark.parametrize("static", [False, True])
+def test_grouped_products_ignore_unwritten_memory(env, static):
     """On a CPU, grouped_mm stands in for the kernel, and leaves NaN wherever that may."""
     real = F.grouped_mm
 
@@ -95,10 +91,5 @@ def unwritten_memory(env, static):
         with torch.autograd.set_detect_anomaly(True):
             poison(env.device)
             trial.run()
-    return spy.call_count, on_cpu or torch.cuda.get_device_capability()[0] in (9, 10)
-
-
-@pytest.mark.parametrize("static", [False, True])
-def test_grouped_products_ignore_unwritten_memory(ranks, static):
-    (calls, has_kernel), *_ = ranks.run(unwritten_memory, 4, static)
-    assert calls == 4 * 6 * has_kernel  # four steps of six products
+    is_grouped = on_cpu or torch.cuda.get_device_capability()[0] in (9, 10)
+    assert env.rank or spy.call_count == 4 * 6 * is_grouped  # four steps of six products

@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 
@@ -26,3 +27,19 @@ def mps_log(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_MPS_PIPE_DIRECTORY", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return lambda: log.read_text().splitlines()
+
+
+@pytest.fixture
+def slurm_step(monkeypatch):
+    """Calling this makes the environment that of one task of a step, on CPU."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "127.0.0.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+    def enter(rank, size):
+        for name, value in [("PROCID", rank), ("LOCALID", rank), ("STEP_NUM_TASKS", size)]:
+            monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+    return enter

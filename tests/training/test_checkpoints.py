@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import ep_layers as ep
-from tests.backends import on, on_ranks
+from tests.backends import on_ranks
 from tests.modules import definition, dense
 from tests.training import setups
 from tests.training.setups import Case, accumulate, load, save
@@ -96,14 +96,16 @@ def test_a_pipeline_s_checkpoint_loads_without_one(env, tmp_path):
         assert_after_one_step(case, *whole)
 
 
-def export(env, folder, case):
+@on_ranks(8, "cpu")
+@pytest.mark.parametrize("case", [Case("ddp", 4), Case("fsdp", 4)], ids=["ddp", "fsdp"])
+def test_a_model_is_exported_whole_as_safetensors(env, tmp_path, case):
     """On all ranks of the world, which the writer takes for granted."""
     model = setups.build(env, case, EIGHT)
     writer = dcp.HuggingFaceStorageWriter(
-        str(folder), save_distributed=True, enable_consolidation=True
+        str(tmp_path), save_distributed=True, enable_consolidation=True
     )
     dcp.save(get_model_state_dict(model), storage_writer=writer)
-    (file,) = folder.glob("*.safetensors")
+    (file,) = tmp_path.glob("*.safetensors")
     whole, want = load_file(file), setups.whole_weights()
     assert whole.keys() == want.keys()
     assert all(torch.equal(whole[name], want[name]) for name in want)
@@ -112,12 +114,6 @@ def export(env, folder, case):
     fresh = setups.build(env, case, EIGHT, weights=False)
     set_model_state_dict(fresh, whole, options=options)
     setups.compare(fresh, lambda p: p, want, torch.float64, case)
-
-
-@on("cpu")
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_a_model_is_exported_whole_as_safetensors(ranks, tmp_path, wrapper):
-    ranks.run(export, 8, tmp_path, Case(wrapper, 4))
 
 
 @on_ranks(4, "cpu")

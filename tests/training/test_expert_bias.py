@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
-from tests.backends import on, on_ranks
+from tests.backends import on_ranks
 
 RATE = 2**-6
 
@@ -41,7 +41,8 @@ def test_the_bias_moves_against_all_ranks_training_loads(env):
     assert layers[1].router.expert_bias is None
 
 
-def evens_out(env):
+@on_ranks(2, "cpu")
+def test_skewed_loads_even_out(env):
     torch.manual_seed(0)
     layer = ep.EPMoELayer(16, 8, 8, 2, ep_group=env.group, score="sigmoid", expert_bias_rate=RATE)
     model = DistributedDataParallel(ep.prepare_ddp(layer), process_group=env.group)
@@ -53,12 +54,7 @@ def evens_out(env):
         ep.update_expert_bias(model, group=env.group)
         worst.append(ep.router_stats(layer)[""]["tokens_per_expert"].max().item() / 64)
     assert worst[0] > 2 and worst[-1] < 1.5, worst
-    return layer.router.expert_bias.tolist()
-
-
-@on("cpu")
-def test_skewed_loads_even_out(ranks):
-    first, second = ranks.run(evens_out, 2)
+    first, second = env.gather(layer.router.expert_bias.tolist())
     assert first == second
 
 

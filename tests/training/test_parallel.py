@@ -10,7 +10,7 @@ from torch.distributed._composable.replicate import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 import ep_layers as ep
-from tests.backends import on, on_ranks
+from tests.backends import on_ranks
 from tests.training import setups
 from tests.training.setups import COLUMNS, ROWS, Case, accumulate, batch, verify
 
@@ -95,21 +95,17 @@ def test_wrong_groups_and_meshes_are_refused(env):
         ep.fully_shard(prepared, **right)
 
 
-def stages(env):
+@on_ranks(4, "cpu")
+def test_the_norm_spans_stages_where_a_rank_has_no_gradient(env):
     model = block(env, env.subgroups(ROWS))
     for parameter in model.parameters():
         parameter.grad = torch.full_like(parameter, 1.0 + env.rank // 2)
     if env.rank == 1:
         model.moe.experts.zero_grad()
-    mesh = setups.mesh(env, COLUMNS)
-    return ep.clip_grad_norm_(model.parameters(), 1.0, pp_mesh=mesh).item()
-
-
-@on("cpu")
-def test_the_norm_spans_stages_where_a_rank_has_no_gradient(ranks):
+    norm = ep.clip_grad_norm_(model.parameters(), 1.0, pp_mesh=setups.mesh(env, COLUMNS))
     dense_size, experts_size = 16 * 16 + 8 * 16, 8 * 3 * 8 * 16
     squares = (dense_size + experts_size / 2) + 4 * (dense_size + experts_size)
-    assert ranks.run(stages, 4) == pytest.approx([squares**0.5] * 4)
+    assert norm.item() == pytest.approx(squares**0.5)
 
 
 def test_a_bfloat16_norm_is_not_rounded():

@@ -7,7 +7,7 @@ import torch
 
 import ep_layers as ep
 from ep_layers.integrations.deep_ep.packers import KernelPacker
-from tests.backends import on, on_ranks
+from tests.backends import ONE_NODE, on_ranks, on_rows, row
 from tests.integrations.deep_ep.world import Shape, launches, new_buffer, pick, same_bits
 
 PLAIN, FP8 = {"use_fp8": False}, {}
@@ -20,11 +20,11 @@ CASES = {  # a shape, its limit on tokens, and the formats of its rows
         (Shape((0, 0, 0), 16, 1, 3), 5, [PLAIN]),
     ],
     4: [(Shape((4, 1, 3, 4), 1024, 2, 1), 4, [PLAIN, FP8, ROUNDED, UE8M0])],
+    8: [
+        (Shape((128, 1, 0, 77, 128, 16, 128, 100), 7168, 8, 16), 128, [PLAIN, FP8, UE8M0]),
+        (Shape((9,) * 8, 2560, 32, 36, torch.float16), 9, [ROUNDED]),
+    ],
 }
-LARGE = [
-    (Shape((128, 1, 0, 77, 128, 16, 128, 100), 7168, 8, 16), 128, [PLAIN, FP8, UE8M0]),
-    (Shape((9,) * 8, 2560, 32, 36, torch.float16), 9, [ROUNDED]),
-]
 
 
 def wanted_scales(x, rounded):
@@ -127,27 +127,21 @@ def round_trips(env, cases):
     buffer.destroy()
 
 
-@pytest.mark.parametrize("num_ranks", CASES)
+@on_rows("num_ranks", *(row("peer" if count == 8 else ONE_NODE, count) for count in CASES))
 def test_results_match_the_reference(ranks, num_ranks):
     ranks.run(round_trips, num_ranks, CASES[num_ranks])
 
 
-@on("peer")
-def test_large_shapes(ranks):
-    ranks.run(round_trips, 8, LARGE)
-
-
-def two_batches(env, captured):
+@on_ranks(4)
+def test_two_batches_in_flight(env):
     """Two batches in flight, as a server overlaps them, with new routes after the first round."""
-    first, limit, _ = CASES[4][0]
-    buffer, shapes = (
-        new_buffer(env, for_graphs=captured),
-        [dataclasses.replace(first, seed=n) for n in range(4)],
-    )
+    (first, limit, _), captured = CASES[4][0], env.backend == "peer"
+    buffer = new_buffer(env, for_graphs=captured)
+    shapes = [dataclasses.replace(first, seed=n) for n in range(4)]
 
     def inputs(shape):
-        mine = shape.ranks[env.rank].to(env.device)
-        return mine.x.clone(), mine.ids.clone(), mine.weights.clone()
+        mine, rows = shape.ranks[env.rank].to(env.device), expert_outputs(env, shape, limit)
+        return mine.x.clone(), mine.ids.clone(), mine.weights.clone(), rows
 
     def step():
         started = [
@@ -164,7 +158,7 @@ def two_batches(env, captured):
             hook()
         return [(*got[:3], y) for got, (y, *_) in zip(started, combined, strict=True)]
 
-    batches = [(*inputs(shape), expert_outputs(env, shape, limit)) for shape in shapes[:2]]
+    batches = [inputs(shape) for shape in shapes[:2]]
     results = step()
     if captured:
         env.synchronize()
@@ -172,9 +166,7 @@ def two_batches(env, captured):
         with torch.cuda.graph(graph):
             results = step()
     for batch, shape in zip(batches, shapes[2:], strict=True):
-        for old, new in zip(
-            batch, (*inputs(shape), expert_outputs(env, shape, limit)), strict=True
-        ):
+        for old, new in zip(batch, inputs(shape), strict=True):
             old.copy_(new)
     if captured:
         graph.replay()
@@ -184,10 +176,6 @@ def two_batches(env, captured):
         assert_received(env, shape, limit, FP8, *got)
         assert_sums(env, shape, y)
     buffer.check()
-
-
-def test_two_batches_in_flight(ranks):
-    ranks.run(two_batches, 4, captured=ranks.backend == "peer")
 
 
 @on_ranks(4)

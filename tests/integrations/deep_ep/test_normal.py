@@ -7,15 +7,15 @@ import torch
 
 import ep_layers as ep
 from ep_layers.integrations import deep_ep
-from tests.backends import TWO_NODES, on, on_ranks
+from tests.backends import ONE_NODE, TWO_NODES, on_ranks, on_rows, row
 from tests.integrations.deep_ep.world import Shape, launches, new_buffer, pick, same_bits
 
 SHAPES = {
     1: [Shape((5,), 32, 2, 4)],
     3: [Shape((0, 0, 0), 16, 2, 2), Shape((4, 0, 9), 100, 5, 2, torch.float32, torch.int32)],
     4: [Shape((16, 1, 0, 7), 256, 2, 2), Shape((3, 5, 2, 6), 136, 1, 1, torch.float16)],
+    8: [Shape((300, 257, 0, 1, 64, 300, 128, 33), 7168, 8, 32)],
 }
-LARGE = Shape((300, 257, 0, 1, 64, 300, 128, 33), 7168, 8, 32)
 
 
 def routes(buffer, shape, mine, **options):
@@ -109,14 +109,9 @@ def round_trips(env, shapes):
     buffer.destroy()
 
 
-@pytest.mark.parametrize("num_ranks", SHAPES)
+@on_rows("num_ranks", *(row("peer" if count == 8 else ONE_NODE, count) for count in SHAPES))
 def test_results_match_the_reference(ranks, num_ranks):
     ranks.run(round_trips, num_ranks, SHAPES[num_ranks])
-
-
-@on("peer")
-def test_a_large_shape(ranks):
-    ranks.run(round_trips, 8, [LARGE])
 
 
 @on_ranks(4, TWO_NODES)

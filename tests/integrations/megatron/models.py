@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import zlib
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_layer import MoETransformerLayer
 
 from ep_layers.integrations.megatron import EPLayersConfig
@@ -197,26 +199,17 @@ def make_model(env, config, *, distributed_optimizer=False, seed=0):
     return [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
 
 
-@contextlib.contextmanager
 def _sequence_parallel_norms(config, engine):
     """Without the engine, Megatron falls back on a norm that refuses sequence parallelism."""
-    from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
-    if engine or not config.sequence_parallel:
-        yield
-        return
-    new = WrappedTorchNorm.__new__
-
-    def sequence_parallel_norm(cls, config, hidden_size, eps=1e-5, **kwargs):
+    def new_norm(cls, config, hidden_size, eps=1e-5, **kwargs):
         norm = torch.nn.LayerNorm(hidden_size, eps)
         norm.weight.sequence_parallel = norm.bias.sequence_parallel = True
         return norm
 
-    WrappedTorchNorm.__new__ = staticmethod(sequence_parallel_norm)
-    try:
-        yield
-    finally:
-        WrappedTorchNorm.__new__ = staticmethod(new)
+    if engine or not config.sequence_parallel:
+        return contextlib.nullcontext()
+    return mock.patch.object(WrappedTorchNorm, "__new__", staticmethod(new_norm))
 
 
 def make_optimizer(config, chunks):

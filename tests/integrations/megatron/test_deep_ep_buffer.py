@@ -46,9 +46,8 @@ def test_flex_on_our_buffer_matches_all_to_all(env, case):
     def run(**flags):
         config = models.make_config(env, Layout(), **case.both, **flags)
         if case.steps == 1:
-            return compare.forward_backward(
-                env, models.make_layer(env, config), case.inputs
-            ), config
+            layer = models.make_layer(env, config)
+            return compare.forward_backward(env, layer, case.inputs), config
         chunks = models.make_model(env, config)
         optimizer = models.make_optimizer(config, chunks)
         return models.train(env, config, chunks, steps=case.steps, optimizer=optimizer), config

@@ -54,10 +54,8 @@ def test_flex_flags_need_no_deepep_and_give_their_sm_count(env):
         names.append("moe_flex_dispatcher_num_sms")
     for name in names:
         flex = FLEX | {"moe_ep_layers": True, name: 10}
-        assert new_layer(env, **flex).token_dispatcher.dispatcher.num_sms == 10
-        assert (
-            new_layer(env, **flex, moe_ep_layers_num_sms=6).token_dispatcher.dispatcher.num_sms == 6
-        )
+        for own, count in ({}, 10), ({"moe_ep_layers_num_sms": 6}, 6):
+            assert new_layer(env, **flex, **own).token_dispatcher.dispatcher.num_sms == count
     with pytest.raises(ImportError, match="DeepEP"):
         new_layer(env, **FLEX)
 

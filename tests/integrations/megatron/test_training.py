@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -50,14 +49,10 @@ class Run:
             "TORCHDYNAMO_DISABLE": "1",
         }
         arguments = [*OPTIONS, "--data-cache-path", folder / f"{name}-cache", *arguments]
-        launch = f"{sys.executable} -m ep_layers.tools launch --ranks"
         environ["RANKS"] = "4" if ON_GPU else "2"
         if not ON_GPU:
             environ |= {"LAUNCHER": f"{sys.executable} -m tests.integrations.megatron.stand_ins"}
             arguments += ON_CPU
-        if "--load" in arguments:
-            launcher = f"{launch} 4" if ON_GPU else environ["LAUNCHER"]
-            environ["LAUNCHER"] = f"{launcher} {Path(__file__).with_name('wait_for_load.py')}"
         self.name, self.flag, self._log = name, flag, folder / f"{name}.log"
         self._transport = "peer" if ON_GPU else "collective"
         if "--moe-ep-layers-ranks-per-node" in arguments:
@@ -70,12 +65,6 @@ class Run:
                 stderr=log,
                 start_new_session=True,
             )
-
-    def wait_for(self, path, deadline):
-        """Whether the run writes this file before it ends."""
-        while not path.exists() and self._process.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return path.exists()
 
     def finish(self, deadline):
         try:
@@ -119,41 +108,11 @@ def tiny(folder, name, flag, *arguments):
     return Run(folder, name, "tiny.sh", flag, *steps, *arguments)
 
 
-def hand_over(saved, to):
-    """Makes `to` appear with the first checkpoint alone, while its run goes on saving."""
-    staged, name = to.with_suffix(".staged"), f"iter_{SAVED_STEP:07}"
-    staged.mkdir()
-    (staged / name).symlink_to(saved / name)
-    (staged / TRACKER).write_text(str(SAVED_STEP))
-    staged.rename(to)
-
-
 @pytest.fixture(scope="module")
-def tiny_runs(folder):
-    """The runs with the flag on and off, and those that resume them the other way."""
-    resume = ["--exit-interval", SAVED_STEP + RESUMED_STEPS, *RESUME]
-    firsts, seconds = [], []
-    try:
-        for name, flag in [("on", True), ("off", False)]:
-            save = ["--save", folder / name, "--save-interval", SAVED_STEP]
-            firsts.append(tiny(folder, name, flag, *save))
-            load = ["--load", folder / f"from-{name}", *resume]
-            seconds.append(tiny(folder, f"from-{name}", not flag, *load))
-        deadline = time.monotonic() + SECONDS
-        for first, second in zip(firsts, seconds, strict=True):
-            if first.wait_for(folder / first.name / TRACKER, deadline):
-                hand_over(folder / first.name, folder / second.name)
-            else:
-                second.stop()
-        yield firsts, seconds
-    finally:
-        for run in firsts + seconds:
-            run.stop()
-
-
-@pytest.fixture(scope="module")
-def on_and_off(tiny_runs):
-    return together(*tiny_runs[0])
+def on_and_off(folder):
+    save = "--save-interval", SAVED_STEP, "--save"
+    on = tiny(folder, "on", True, *save, folder / "on")
+    return together(on, tiny(folder, "off", False, *save, folder / "off"))
 
 
 def test_tiny_trains_alike_with_the_flag_on_and_off(on_and_off):
@@ -165,9 +124,14 @@ def test_tiny_trains_alike_with_the_flag_on_and_off(on_and_off):
     assert on.loss[STEPS] < (0.6 if ON_GPU else 1) * on.loss[1]
 
 
-def test_tiny_resumes_with_the_flag_the_other_way(tiny_runs, on_and_off):
-    last, resumed = SAVED_STEP + RESUMED_STEPS, together(*tiny_runs[1])
-    for first, second in zip(on_and_off, resumed, strict=True):
+def test_tiny_resumes_with_the_flag_the_other_way(folder, on_and_off):
+    last, resumed = SAVED_STEP + RESUMED_STEPS, []
+    for run in on_and_off:
+        (folder / run.name / TRACKER).write_text(str(SAVED_STEP))
+        (folder / run.name / "latest_train_state.pt").unlink()  # which names the last step too
+        load = "--load", folder / run.name, "--exit-interval", last, *RESUME
+        resumed.append(tiny(folder, f"from-{run.name}", not run.flag, *load))
+    for first, second in zip(on_and_off, together(*resumed), strict=True):
         expected = {step: first.loss[step] for step in range(SAVED_STEP + 1, last + 1)}
         print(f"{second.name}: {second.loss}, where the first run had {expected}")
         assert second.loss == pytest.approx(expected, rel=2e-3)

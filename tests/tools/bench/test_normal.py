@@ -1,6 +1,4 @@
 import json
-import socket
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from unittest import mock
 
@@ -53,22 +51,15 @@ def test_the_suite_runs_on_cpu(tmp_path):
     assert [(entry["case"]["tokens"], entry["to_tokens"]) for entry in got["growth"]] == [(4, 40)]
 
 
-def test_it_runs_under_plain_srun(monkeypatch):
+def test_it_runs_under_plain_srun(slurm_step):
     options = ("--device", "cpu", "--tokens", 8, "--dtype", "fp16", "fp32", "--repeats", 1)
     options += ("--quantization", "fp8_block128_pow2", "--hidden", 200, "--ranks-per-node", 1)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
-    step = {"STEP_NUM_TASKS": "2", "LOCALID": "0", "STEP_NODELIST": "127.0.0.1"}
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    with ExitStack() as stack:
-        tasks = []
-        for rank in "01":
-            for name, value in (step | {"PROCID": rank}).items():
-                monkeypatch.setenv(f"SLURM_{name}", value)
-            tasks.append(stack.enter_context(python_process(*EP_LAYERS, "bench", *options)))
-        (out, err), (other, _) = (task.communicate(timeout=180) for task in tasks)
-    assert [task.returncode for task in tasks] == [0, 0], err
+    slurm_step(1, 2)
+    with python_process(*EP_LAYERS, "bench", *options, OMP_NUM_THREADS="1") as second:
+        slurm_step(0, 2)
+        out, _ = python(*EP_LAYERS, "bench", *options, OMP_NUM_THREADS="1")
+        other, err = second.communicate(timeout=60)
+    assert second.returncode == 0, err
     assert out.count("2 ranks on CPU") == 1 and "ranks on CPU" not in other
     assert out.count("ep_layers  collective") == out.count("as FP8") == 2
     assert "node 1 on" in out

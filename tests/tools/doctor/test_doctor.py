@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import socket
 from types import SimpleNamespace
 from unittest import mock
 
@@ -257,21 +256,6 @@ def test_a_rank_with_another_version_is_named(tmp_path):
     (finding,) = [f for f in report["findings"] if f["ranks"] == [1]]
     assert finding["message"].startswith("ep_layers version is 0.0.7 on rank 1 ")
     assert (report["ok"], report["transfer"]) == (False, "skipped")
-
-
-@pytest.fixture
-def slurm_step(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
-    monkeypatch.setenv("SLURM_STEP_NODELIST", "127.0.0.1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-    def enter(rank, size):
-        for name, value in [("PROCID", rank), ("LOCALID", rank), ("STEP_NUM_TASKS", size)]:
-            monkeypatch.setenv(f"SLURM_{name}", str(value))
-
-    return enter
 
 
 def test_sound_ranks_under_slurm_pass_and_no_one_is_blamed(slurm_step):
