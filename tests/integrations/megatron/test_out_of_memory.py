@@ -5,17 +5,16 @@ import torch
 
 import ep_layers as ep
 from tests.backends import on
+from tests.integrations.megatron.compare import new_layer
+from tests.integrations.megatron.world import models
 from tests.transport.scenarios import fails_on_second_call
 
 pytestmark = on("cpu peer")
 
 
-def short_of_memory(env):
-    from tests.integrations.megatron import models
-    from tests.integrations.megatron.world import Layout
-
-    config = models.make_config(env, Layout(), ours=True)
-    layer = models.make_layer(env, config)
+def test_every_rank_raises_and_goes_on(env):
+    layer = new_layer(env, ours=True)
+    config = layer.config
     x = models.random(8, 1, config.hidden_size, seed=env.rank).to(env.device, config.params_dtype)
     with fails_on_second_call(env, layer.experts, "forward"):
         expected = layer(x)[0]
@@ -23,7 +22,3 @@ def short_of_memory(env):
             layer(x)
             layer.token_dispatcher.dispatcher.check()
     assert torch.equal(layer(x)[0], expected)
-
-
-def test_every_rank_raises_and_goes_on(world):
-    world.run(short_of_memory)
