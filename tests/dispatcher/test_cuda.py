@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import ep_layers as ep
-from tests.backends import ON_GPU, on_rows, row
-from tests.reference import NAN, Case, World
+from tests.backends import ON_GPU, on_ranks, on_rows, row
+from tests.dispatcher.judging import judge, judge_error, judge_results
+from tests.reference import NAN, Case
 from tests.transport.scenarios import replay_in_any_order
 from tests.trip import (
     EVERY_MODE,
@@ -23,7 +24,9 @@ from tests.trip import (
 )
 
 
-def _on_a_side_stream(env, case):
+@on_ranks(4)
+@modes(EVERY_MODE, on=ON_GPU)
+def test_transfers_are_ordered_with_the_callers_stream(env, case):
     trip = Trip(env, case).run()
     late = {name: trip.inputs[name].detach() for name in ("x", "rows", "grad_y")}
     values = {name: tensor.clone() for name, tensor in late.items()}
@@ -38,15 +41,12 @@ def _on_a_side_stream(env, case):
         copies = {name: tensor.clone() for name, tensor in trip.tensors().items()}
     torch.cuda.synchronize()
     trip.dispatcher.check()
-    return copies
+    judge_results(env, [case], [copies])
 
 
+@on_ranks(4)
 @modes(EVERY_MODE, on=ON_GPU)
-def test_transfers_are_ordered_with_the_callers_stream(ranks, case):
-    World(case, 4).compare(ranks.run(_on_a_side_stream, 4, case))
-
-
-def _host_runs_ahead(env, case):
+def test_the_host_waits_for_the_device_only_in_a_dynamic_dispatch(env, case):
     trip = Trip(env, case).run().run()
     if not case.static:
         trip.dispatch()
@@ -57,14 +57,9 @@ def _host_runs_ahead(env, case):
     if case.static:
         trip.dispatch()
     trip.combine().backward()
-    return stall_ended.query(), trip.result()
-
-
-@modes(EVERY_MODE, on=ON_GPU)
-def test_the_host_waits_for_the_device_only_in_a_dynamic_dispatch(ranks, case):
-    waited, results = zip(*ranks.run(_host_runs_ahead, 4, case), strict=True)
-    World(case, 4).compare(results)
-    assert not any(waited)
+    has_waited = stall_ended.query()
+    judge(env, trip)
+    assert not has_waited
 
 
 @modes(STATIC_MODES, on=ON_GPU)
@@ -74,26 +69,33 @@ def test_graphs_replay_in_any_order_with_eager_calls_between(ranks, case):
     compare_each(cases, ranks.run(replay_in_any_order, 4, cases))
 
 
-def _bad_id_in_a_replay(env, case):
+@on_ranks(4)
+@modes(STATIC_MODES, on=ON_GPU)
+def test_an_error_in_a_replay_reaches_check(env, case):
     captured = Captured(env, case, make_dispatcher(env, case))
     if env.rank == 2:
         captured.trip.inputs["ids"][0, 0] = 99
     captured.graph.replay()
     y = captured.trip.y.detach().cpu()
-    return caught(captured.trip.dispatcher.check), y, captured.replay(case)
+    judge_error(env, caught(captured.trip.dispatcher.check), ep.InvalidInput, "99")
+    judge_results(env, [case], [captured.replay(case)])
+    assert y.isnan().all()
 
 
-@modes(STATIC_MODES, on=ON_GPU)
-def test_an_error_in_a_replay_reaches_check(ranks, case):
-    errors, ys, afterwards = zip(*ranks.run(_bad_id_in_a_replay, 4, case), strict=True)
-    assert all(
-        error and error.kind is ep.InvalidInput and "99" in error.message for error in errors
-    )
-    assert all(y.isnan().all() for y in ys)
-    World(case, 4).compare(afterwards)
+LARGE = Case(tokens=(4096, 1, 1, 1))
+LARGE_LOW_LATENCY = Case(tokens=5, hidden=2048, mode="low_latency", max_tokens=512, spare_rows=0)
 
 
-def _grow_under_a_graph(env, small, large):
+@on_ranks(4)
+@on_rows(
+    "case large",
+    row(ON_GPU, STATIC, LARGE, id="static-by_normal"),
+    row("peer", STATIC, LARGE_LOW_LATENCY, id="static-by_low_latency"),
+    row("peer", LOW_LATENCY, LARGE, id="low_latency-by_normal"),
+    row("peer", LOW_LATENCY, LARGE_LOW_LATENCY, id="low_latency-by_low_latency"),
+)
+def test_growing_and_closing_leave_a_graph_whole(env, case, large):
+    small = case.but(tokens=8)
     group = env.fresh_group() if env.uses_kernels else env.group
     dispatcher = make_dispatcher(env, small, ep_group=group)
     captured, before = Captured(env, small, dispatcher), dispatcher.window_bytes
@@ -103,30 +105,14 @@ def _grow_under_a_graph(env, small, large):
     results = [captured.replay(small), grown]
     dispatcher.check()
     dispatcher.close()
-    return [*results, captured.replay(small)], growth
-
-
-LARGE = Case(tokens=(4096, 1, 1, 1))
-LARGE_LOW_LATENCY = Case(tokens=5, hidden=2048, mode="low_latency", max_tokens=512, spare_rows=0)
-
-
-@on_rows(
-    "case large",
-    row(ON_GPU, STATIC, LARGE, id="static-by_normal"),
-    row("peer", STATIC, LARGE_LOW_LATENCY, id="static-by_low_latency"),
-    row("peer", LOW_LATENCY, LARGE, id="low_latency-by_normal"),
-    row("peer", LOW_LATENCY, LARGE_LOW_LATENCY, id="low_latency-by_low_latency"),
-)
-def test_growing_and_closing_leave_a_graph_whole(ranks, case, large):
-    small = case.but(tokens=8)
-    results, growth = zip(*ranks.run(_grow_under_a_graph, 4, small, large), strict=True)
-    compare_each([small, large, small], results)
+    judge_results(env, [small, large, small], [*results, captured.replay(small)])
     # Each mode has a window of its own.
-    shared = ranks.forwards_on_gpu or (ranks.backend == "peer" and small.mode == large.mode)
-    assert (min(growth) > 0) == shared
+    assert (growth > 0) == (env.uses_kernels and small.mode == large.mode)
 
 
-def _capture_too_soon(env, case):
+@on_ranks(4)
+@modes(START_MODES, on=ON_GPU)
+def test_a_call_that_cannot_be_captured_says_what_to_do(env, case):
     trip = Trip(env, case)
     if not case.static:  # never capturable, however warm
         Trip(env, case, trip.dispatcher).run()
@@ -134,18 +120,15 @@ def _capture_too_soon(env, case):
     with torch.cuda.graph(graph):
         filler += 1
         error = caught(trip.dispatch)
-    return error, trip.run().result()
+    judge(env, trip.run())
+    assert ("warm up" if case.static else "max_recv_rows") in error.message
 
 
-@modes(START_MODES, on=ON_GPU)
-def test_a_call_that_cannot_be_captured_says_what_to_do(ranks, case):
-    errors, afterwards = zip(*ranks.run(_capture_too_soon, 4, case), strict=True)
-    for error in errors:
-        assert ("warm up" if case.static else "max_recv_rows") in error.message
-    World(case, 4).compare(afterwards)
-
-
-def _reserved_by_layers(env, case):
+@on_ranks(4)
+@modes("static low_latency", on=ON_GPU)
+def test_a_host_that_runs_ahead_reserves_little_more_memory(env, case):
+    # Each layer frees at least 10 MiB.
+    case = Case(tokens=512, hidden=2048, spare_rows=0, mode=case.mode)
     trip = Trip(env, case, backward=False).run()
     dispatcher, (first, ids, weights) = trip.dispatcher, trip.dispatch_args()
     growth = []
@@ -164,16 +147,7 @@ def _reserved_by_layers(env, case):
                 torch.cuda.synchronize()
         growth.append(torch.cuda.memory_reserved() - start)
     dispatcher.check()
-    return growth
-
-
-@modes("static low_latency", on=ON_GPU)
-def test_a_host_that_runs_ahead_reserves_little_more_memory(ranks, case):
-    case = Case(
-        tokens=512, hidden=2048, spare_rows=0, mode=case.mode
-    )  # each layer frees at least 10 MiB
-    for blocking, overlapped in ranks.run(_reserved_by_layers, 4, case):
-        assert overlapped <= 1.5 * blocking + (40 << 20)
+    assert growth[1] <= 1.5 * growth[0] + (40 << 20)
 
 
 def _beyond_32_bits(env, most_tokens, top_k, options):

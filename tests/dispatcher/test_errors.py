@@ -4,21 +4,21 @@ import pytest
 import torch
 
 import ep_layers as ep
-from tests.backends import EVERYWHERE, MOST, TWO_NODES, on
+from tests.backends import EVERYWHERE, MOST, NO_GROUP, TWO_NODES, on, on_ranks
+from tests.dispatcher.judging import judge, judge_error
 from tests.dispatcher.mistakes import (
     BAD_COMBINES,
     BAD_DISPATCHES,
     CULPRIT,
     another_operation,
     arguments,
-    assert_same_error,
     bad_combine,
     bad_static_dispatch,
     fail_quietly,
     not_a_plan,
     run_and_judge,
 )
-from tests.reference import Case, World
+from tests.reference import Case
 from tests.trip import EVERY_MODE, STATIC_MODES, Trip, caught, make_dispatcher, modes
 
 POW2 = "fp8_block128_pow2"
@@ -57,37 +57,33 @@ def test_a_dispatch_that_does_not_wait_gives_nan_and_check_raises(ranks, case, n
     run_and_judge(ranks, bad_static_dispatch, case, name, kind=kind, words=["rank 2", *words])
 
 
-def _one_row_too_many(env, case):
-    tight = Trip(env, case.but(spare_rows=0))
-    dispatcher = make_dispatcher(env, tight.case, max_recv_rows=tight.dispatcher.max_recv_rows - 1)
-    trip = Trip(env, case, dispatcher)
-    return fail_quietly(trip, trip.dispatch_args()), tight.run().result()
-
-
+@on_ranks(4)
 @modes(STATIC_MODES, on=TWO_NODES)
 @pytest.mark.parametrize("alignment", [1, 8])
-def test_max_recv_rows_one_too_small(ranks, case, alignment):
+def test_max_recv_rows_one_too_small(env, case, alignment):
     case = case.but(alignment=alignment, spare_rows=0, routing="five_and_eleven", local_experts=4)
-    needed = {1: 20 + 44, 8: 24 + 48}[alignment]
-    words = ["rank 0", str(needed), str(needed - 1), "max_recv_rows"]
-    run_and_judge(ranks, _one_row_too_many, case, kind=ep.CapacityExceeded, words=words)
+    tight = Trip(env, case)
+    dispatcher = make_dispatcher(env, tight.case, max_recv_rows=tight.dispatcher.max_recv_rows - 1)
+    trip = Trip(env, case, dispatcher)
+    error, needed = fail_quietly(trip, trip.dispatch_args()), {1: 20 + 44, 8: 24 + 48}[alignment]
+    words = "rank 0", str(needed), str(needed - 1), "max_recv_rows"
+    judge_error(env, error, ep.CapacityExceeded, *words)
+    judge(env, tight.run())
 
 
-def _two_faults(env, case, first, second):
-    trip = Trip(env, case)
-    for name in (first, second):
-        trip.call_dispatch(*arguments(env, BAD_DISPATCHES[name][0], trip.dispatch_args()))
-    between = Trip(env, case, trip.dispatcher).run()
-    return caught(trip.dispatcher.check), between.result()
-
-
+@on_ranks(4)
 @pytest.mark.parametrize(
     "names", [("id_minus_2", "hidden"), ("hidden", "id_minus_2")], ids="-".join
 )
 @modes(STATIC_MODES, on=TWO_NODES)
-def test_check_raises_the_first_error_once(ranks, case, names):
+def test_check_raises_the_first_error_once(env, case, names):
+    trip = Trip(env, case)
+    for name in names:
+        trip.call_dispatch(*arguments(env, BAD_DISPATCHES[name][0], trip.dispatch_args()))
+    between = Trip(env, case, trip.dispatcher).run()
     _, kind, words = BAD_DISPATCHES[names[0]]
-    run_and_judge(ranks, _two_faults, case, *names, kind=kind, words=words)
+    judge_error(env, caught(trip.dispatcher.check), kind, *words)
+    judge(env, between)
 
 
 @modes(EVERY_MODE, on=TWO_NODES)
@@ -134,13 +130,7 @@ def test_one_rank_combines_while_the_others_dispatch(ranks, case):
     run_and_judge(ranks, another_operation, case, kind=ep.RankMismatch, words=words)
 
 
-def _built_differently(env, case, changes):
-    own = case.but(**changes) if env.rank == CULPRIT else case
-    odd = Trip(env, case, make_dispatcher(env, own))
-    return caught(odd.dispatch), Trip(env, case).run().result()
-
-
-@on(TWO_NODES)
+@on_ranks(4, TWO_NODES)
 @pytest.mark.parametrize(
     ("case", "changes", "words"),
     [
@@ -152,22 +142,21 @@ def _built_differently(env, case, changes):
     ],
     ids=["num_experts", "expert_alignment", "low_latency", "fp8", "scales"],
 )
-def test_one_rank_builds_another_dispatcher(ranks, case, changes, words):
-    words = ["rank 2", *words]
-    run_and_judge(ranks, _built_differently, case, changes, kind=ep.RankMismatch, words=words)
+def test_one_rank_builds_another_dispatcher(env, case, changes, words):
+    own = case.but(**changes) if env.rank == CULPRIT else case
+    odd = Trip(env, case, make_dispatcher(env, own))
+    judge_error(env, caught(odd.dispatch), ep.RankMismatch, "rank 2", *words)
+    judge(env, Trip(env, case).run())
 
 
-def _bad_dispatch_alone(env, name):
-    trip = Trip(env, Case(local_experts=8, spare_rows=0))
-    args = (BAD_DISPATCHES | NO_ROWS)[name][0](*trip.dispatch_args())
-    return caught(lambda: trip.dispatcher.dispatch(*args)), trip.run().result()
-
-
+@on_ranks(NO_GROUP)
 @pytest.mark.parametrize("name", ["float_ids", "short_ids", "no_weights", *NO_ROWS])
-def test_with_one_rank_malformed_arguments_raise_at_once(ranks, name):
-    error, afterwards = ranks.run_alone(_bad_dispatch_alone, name)
-    assert_same_error([error], *(BAD_DISPATCHES | NO_ROWS)[name][1:])
-    World(Case(local_experts=8, spare_rows=0), 1).compare([afterwards])
+def test_with_one_rank_malformed_arguments_raise_at_once(env, name):
+    trip = Trip(env, Case(local_experts=8, spare_rows=0))
+    spoil, kind, words = (BAD_DISPATCHES | NO_ROWS)[name]
+    args = spoil(*trip.dispatch_args())
+    judge_error(env, caught(lambda: trip.dispatcher.dispatch(*args)), kind, *words)
+    judge(env, trip.run())
 
 
 @pytest.mark.parametrize(
@@ -199,13 +188,9 @@ def test_the_constructor_refuses(options):
         ep.Dispatcher(**{"num_experts": 4} | options)
 
 
-def _indivisible(env):
-    return caught(lambda: ep.Dispatcher(10, env.group))
-
-
-@on("cpu cpu-2x2")
-def test_the_ranks_must_divide_the_experts(ranks):
-    assert_same_error(ranks.run(_indivisible, 4), ep.InvalidInput, ["10", "4"])
+@on_ranks(4, "cpu cpu-2x2")
+def test_the_ranks_must_divide_the_experts(env):
+    judge_error(env, caught(lambda: ep.Dispatcher(10, env.group)), ep.InvalidInput, "10", "4")
 
 
 def test_errors_share_a_base():

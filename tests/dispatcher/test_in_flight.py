@@ -8,14 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.backends import (
-    MOST,
-    ON_GPU,
-    TWO_NODES,
-    on,
-    on_rows,
-    row,
-)
+from tests.backends import MOST, ON_GPU, TWO_NODES, on, on_ranks, on_rows, row
 from tests.reference import NAN, Case, World
 from tests.transport.scenarios import poisoned_steps
 from tests.trip import (
@@ -279,7 +272,10 @@ def _live_bytes(env):
     return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor)
 
 
-def _many_forwards(env, case, rounds):
+@on_ranks(4)
+@modes("dynamic static low_latency_hooks", on=TWO_NODES)
+def test_forward_passes_without_a_backward_leak_nothing(env, case):
+    rounds = 1000 if env.backend == "peer" else 30 if env.ranks_per_node else 100
     trip, sizes = Trip(env, case), []
     gc.collect()
     gc.disable()  # memory must not have to wait for the collector
@@ -292,14 +288,7 @@ def _many_forwards(env, case, rounds):
             sizes.append(_live_bytes(env))
     finally:
         gc.enable()
-    return sizes[1] - sizes[0], trip.got.tokens.nbytes
-
-
-@modes("dynamic static low_latency_hooks", on=TWO_NODES)
-def test_forward_passes_without_a_backward_leak_nothing(ranks, case):
-    rounds = 1000 if ranks.backend == "peer" else 30 if ranks.ranks_per_node else 100
-    for growth, one_result in ranks.run(_many_forwards, 4, case, rounds):
-        assert growth <= 4 * one_result
+    assert sizes[1] - sizes[0] <= 4 * trip.got.tokens.nbytes
 
 
 def _beside_an_all_gather(env, case):

@@ -14,20 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 import ep_layers as ep
 from ep_layers.transport import memory
 from ep_layers.transport.stats import TransferStats
-from tests.backends import TWO_NODES, on
-from tests.reference import Case, World
+from tests.backends import TWO_NODES, on, on_ranks
+from tests.dispatcher.judging import judge, judge_error
+from tests.reference import Case
 from tests.trip import LOW_LATENCY, STATIC, STATIC_MODES, Trip, caught, make_dispatcher, modes
-
-
-def _judge(ranks, body, case, *args, kind, words):
-    """`body` returns its errors, and the result of a good call made after them."""
-    __tracebackhide__ = True
-    errors, afterwards = zip(*ranks.run(body, ranks.size, case, *args), strict=True)
-    assert errors[0] and all(each == errors[0] for each in errors), errors
-    for error in errors[0]:
-        assert error is not None and error.kind is kind, errors[0]
-        assert all(word in error.message for word in words), error
-    World(case, ranks.size).compare(afterwards)
 
 
 def _overflow(env, case, dispatcher):
@@ -39,8 +29,17 @@ def _tight(env, case, **options):
     return make_dispatcher(env, case, max_recv_rows=1, **options)
 
 
-def _only_one_checks(env, case, mistake):
-    trip = Trip(env, case).run().dispatch()
+@on_ranks(4, TWO_NODES)
+@pytest.mark.parametrize(
+    ("mistake", "kind"),
+    [
+        ("short_rows", ep.InvalidInput),
+        ("overflow", ep.CapacityExceeded),
+        ("then_a_bad_id", ep.InvalidInput),
+    ],
+)
+def test_only_one_rank_checks(env, mistake, kind):
+    trip = Trip(env, Case()).run().dispatch()
     if mistake != "overflow":
         rows, *rest = trip.combine_args()
         trip.call_combine(rows[:-1] if env.rank == 1 else rows, *rest)
@@ -51,20 +50,9 @@ def _only_one_checks(env, case, mistake):
     if mistake == "then_a_bad_id" and env.rank == 1:  # the earlier error still comes first
         ids = torch.full_like(ids, 999)
     late = caught(lambda: trip.call_dispatch(x, ids, weights))
-    return [env.gather(early)[0], late], trip.run().result()
-
-
-@on(TWO_NODES)
-@pytest.mark.parametrize(
-    ("mistake", "kind"),
-    [
-        ("short_rows", ep.InvalidInput),
-        ("overflow", ep.CapacityExceeded),
-        ("then_a_bad_id", ep.InvalidInput),
-    ],
-)
-def test_only_one_rank_checks(ranks, mistake, kind):
-    _judge(ranks, _only_one_checks, Case(), mistake, kind=kind, words=["rows"])
+    for error in env.gather(early)[0], late:
+        judge_error(env, error, kind, "rows")
+    judge(env, trip.run())
 
 
 def _other_transport(env):
@@ -73,10 +61,10 @@ def _other_transport(env):
     return {"transport": "collective"}
 
 
-def _another_dispatchers_error(env, case):
+@on_ranks(4, TWO_NODES)
+def test_check_covers_every_dispatcher_of_the_group(env):
     group = env.group if env.backend == "nccl" else env.fresh_group()
-    trip = Trip(env, case, make_dispatcher(env, case, ep_group=group))
-    errors = []
+    trip = Trip(env, Case(), make_dispatcher(env, Case(), ep_group=group))
     # In the last, the window of the peer transport's low-latency mode is freed.
     for fate, other, options in [
         ("kept", STATIC, {}),  # and `trip` has not connected yet
@@ -90,24 +78,20 @@ def _another_dispatchers_error(env, case):
         elif fate == "dropped":
             del tight
             gc.collect()
-        errors.append(caught(trip.dispatcher.check))
+        judge_error(env, caught(trip.dispatcher.check), ep.CapacityExceeded, "max_recv_rows is 1")
         trip.run().result()
     tight.check()
-    return errors, trip.result()
+    judge(env, trip)
 
 
-@on(TWO_NODES)
-def test_check_covers_every_dispatcher_of_the_group(ranks):
-    words = ["max_recv_rows is 1"]
-    _judge(ranks, _another_dispatchers_error, Case(), kind=ep.CapacityExceeded, words=words)
-
-
-def _leaving(env, case):
+@on_ranks(4)
+@modes(STATIC_MODES, on=TWO_NODES)
+def test_leaving_a_block_raises_what_is_pending(env, case):
     def block():
         with _tight(env, case) as tight:
             _overflow(env, case, tight)
 
-    error = caught(block)
+    judge_error(env, caught(block), ep.CapacityExceeded, "max_recv_rows is 1")
     Trip(env, Case()).run().result()
     with pytest.raises(KeyError) as own, _tight(env, case) as tight:
         _overflow(env, case, tight)
@@ -116,19 +100,11 @@ def _leaving(env, case):
         raise KeyError("the user's own")
     assert "max_recv_rows is 1" in own.value.__notes__[0]
     Trip(env, Case()).run().result()
-    return [error], Trip(env, case).run().result()
-
-
-@modes(STATIC_MODES, on=TWO_NODES)
-def test_leaving_a_block_raises_what_is_pending(ranks, case):
-    _judge(ranks, _leaving, case, kind=ep.CapacityExceeded, words=["max_recv_rows is 1"])
+    judge(env, Trip(env, case).run())
 
 
 def test_leaving_a_block_without_a_group(ranks):
-    case = STATIC.but(local_experts=8)
-    (error,), afterwards = ranks.run_alone(_leaving, case)
-    assert error.kind is ep.CapacityExceeded
-    World(case, 1).compare([afterwards])
+    ranks.run_alone(test_leaving_a_block_raises_what_is_pending, STATIC.but(local_experts=8))
 
 
 def _leaving_alone(env):
@@ -147,17 +123,13 @@ def test_an_exception_does_not_wait_for_the_other_ranks(ranks):
     ranks.within(60).run(_leaving_alone, 2)
 
 
-def _modes_differ(env, case):
+@on_ranks(4)
+@modes("dynamic static", on="cpu nccl cpu-2x2")
+def test_modes_that_share_a_transport(env, case):
     trips = [Trip(env, each).run() for each in (case, LOW_LATENCY)]
     error = caught(trips[env.rank == 1].forward, trips[0].dispatcher.check)
-    return [error], trips[0].run().result()
-
-
-@modes("dynamic static", on="cpu nccl cpu-2x2 nccl-2x2")
-def test_modes_that_share_a_transport(ranks, case):
-    if ranks.forwards_on_gpu:
-        pytest.skip("the collective transport on GPUs covers it")
-    _judge(ranks, _modes_differ, case, kind=ep.RankMismatch, words=["rank 1", "low_latency"])
+    judge_error(env, error, ep.RankMismatch, "rank 1", "low_latency")
+    judge(env, trips[0].run())
 
 
 class _FailsOnce(TorchDispatchMode):
@@ -195,24 +167,19 @@ def _short_of_memory(mode):
         yield
 
 
-def _every_allocation(env, case, stride):
-    trip, errors = Trip(env, case).run(), []
+@on_ranks(4)
+@modes("dynamic static", on="cpu nccl cpu-2x2")
+def test_an_allocation_fails_anywhere_in_a_step(env, case):
+    trip, stride = Trip(env, case).run(), 37 if env.ranks_per_node else 7
     for turn in itertools.count(0, stride):
         mode = _FailsOnce(turn if env.rank == 1 else -1)
         with _short_of_memory(mode):
             error = caught(trip.run, trip.dispatcher.check)
         if env.gather(mode.left >= 0)[1]:  # a step has fewer allocations
-            assert error is None and len(errors) > 5
-            return errors, trip.result()
-        errors.append(error)
-
-
-@modes("dynamic static", on="cpu nccl cpu-2x2 nccl-2x2")
-def test_an_allocation_fails_anywhere_in_a_step(ranks, case):
-    if ranks.forwards_on_gpu:
-        pytest.skip("between its kernels it takes no votes")
-    stride, words = 37 if ranks.ranks_per_node else 7, ["rank 1 ran out of memory"]
-    _judge(ranks, _every_allocation, case, stride, kind=ep.CapacityExceeded, words=words)
+            break
+        judge_error(env, error, ep.CapacityExceeded, "rank 1 ran out of memory")
+    assert error is None and turn > 5 * stride
+    judge(env, trip)
 
 
 @contextlib.contextmanager
@@ -226,25 +193,21 @@ def _address_space(spare_bytes):
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
-def _capped(env, case):
+@on_ranks(4, "cpu cpu-2x2")
+def test_one_ranks_address_space_is_capped(env):
     def capped(spare_bytes):
         return _address_space(spare_bytes) if env.rank == 1 else contextlib.nullcontext()
 
-    trip = Trip(env, case).run()
-    x, ids = torch.zeros(16, 2**15), torch.full((16, 32), case.local_experts)  # 256 MiB for rank 1
+    trip = Trip(env, Case()).run()
+    x, ids = torch.zeros(16, 2**15), torch.full((16, 32), 2)  # 256 MiB for rank 1
     with capped(64 << 20):
-        errors = [caught(lambda: trip.dispatcher.dispatch(x, ids, ids.float()))]
-    assert "ran out of memory" in errors[0].message
+        error = caught(lambda: trip.dispatcher.dispatch(x, ids, ids.float()))
+    judge_error(env, error, ep.CapacityExceeded, "rank", "ran out of memory")
     huge = make_dispatcher(env, LOW_LATENCY, max_tokens_per_rank=2 * 10**7, max_recv_rows=None)
     with capped(256 << 20):
-        errors.append(caught(Trip(env, LOW_LATENCY, huge).dispatch))
-    assert "20000000 tokens" in errors[1].message
-    return errors, trip.run().result()
-
-
-@on("cpu cpu-2x2")
-def test_one_ranks_address_space_is_capped(ranks):
-    _judge(ranks, _capped, Case(), kind=ep.CapacityExceeded, words=["rank"])
+        error = caught(Trip(env, LOW_LATENCY, huge).dispatch)
+    judge_error(env, error, ep.CapacityExceeded, "rank", "20000000 tokens")
+    judge(env, trip.run())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import ep_layers as ep
-from tests.backends import ONE_NODE, on, on_rows, row
+from tests.backends import ONE_NODE, on, on_ranks, on_rows, row
 from tests.dispatcher.cases import CASES, FP64
 from tests.reference import Case, World, dense_moe
 from tests.trip import Trip, make_dispatcher, round_trip
@@ -144,20 +144,17 @@ def test_random_cases(ranks, mode, fp8):
     check()
 
 
-def _sum_small_terms(env, tma, mode):
+@on_ranks(4)
+@both_modes
+@pytest.mark.parametrize("tma", [True, False], ids=["tma", "vector"])
+def test_sums_accumulate_in_fp32(env, tma, mode):
     case = Case(top_k=64, routing="one_expert_each", weighted=False, tma=tma, mode=mode)
     trip = Trip(env, case.but(hidden=32))
     for name in ("rows", "grad_tokens"):  # a token's rows are adjacent: 256, then 63 ones
         trip.inputs[name].detach().fill_(1)[::64] = 256
     result = trip.run().result()
-    return result["y"].unique().tolist(), result["x.grad"].unique().tolist()
-
-
-@both_modes
-@pytest.mark.parametrize("tma", [True, False], ids=["tma", "vector"])
-def test_sums_accumulate_in_fp32(ranks, tma, mode):
     # In bf16 256 + 1 is 256, and 319 rounds to 320.
-    assert ranks.run(_sum_small_terms, 4, tma, mode) == [([320], [320])] * 4
+    assert result["y"].unique().tolist() == result["x.grad"].unique().tolist() == [320]
 
 
 def _expert_weights(world):
@@ -225,7 +222,12 @@ class _Shared(torch.autograd.Function):
         return total, None, None
 
 
-def _gradcheck(env, case):
+@on_ranks([1, 2], "cpu")
+@pytest.mark.parametrize(
+    "changes", [{}, {"weighted": False, "alignment": 2, "spare_rows": 2}], ids=["dynamic", "static"]
+)
+def test_gradcheck(env, changes):
+    case = Case(**FP64, tokens=4, hidden=2, top_k=3, routing="holes", **changes)
     world = World(case, env.num_ranks)
     dispatcher = make_dispatcher(env, case)
     ids = world.ids[env.rank].to(env.device)
@@ -242,17 +244,7 @@ def _gradcheck(env, case):
         for name in ("x", "topk_weights")
     ]
     inputs = [each.nan_to_num(1).to(env.device).requires_grad_() for each in inputs]
-    return torch.autograd.gradcheck(everyones_outputs, inputs)
-
-
-@on("cpu")
-@pytest.mark.parametrize("num_ranks", [1, 2])
-@pytest.mark.parametrize(
-    "changes", [{}, {"weighted": False, "alignment": 2, "spare_rows": 2}], ids=["dynamic", "static"]
-)
-def test_gradcheck(ranks, num_ranks, changes):
-    case = Case(**FP64, tokens=4, hidden=2, top_k=3, routing="holes", **changes)
-    assert ranks.run(_gradcheck, num_ranks, case) == [True] * num_ranks
+    assert torch.autograd.gradcheck(everyones_outputs, inputs)
 
 
 @pytest.mark.parametrize(

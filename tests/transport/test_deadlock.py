@@ -7,18 +7,10 @@ import torch
 import ep_layers as ep
 from ep_layers import kernels
 from ep_layers.transport.group.deadlock import Stall
-from tests.backends import on, on_rows, row
+from tests.backends import on_ranks, on_rows, row
+from tests.dispatcher.judging import judge, judge_error
 from tests.reference import Case
-from tests.trip import (
-    HOOKED,
-    LOW_LATENCY,
-    STATIC,
-    Captured,
-    Trip,
-    caught,
-    compare_each,
-    make_dispatcher,
-)
+from tests.trip import HOOKED, LOW_LATENCY, STATIC, Captured, Trip, caught, make_dispatcher
 
 ODD = 1
 
@@ -48,21 +40,7 @@ def _trips(env, names):
     return trips
 
 
-def _cross(env, names, late):
-    trips = _trips(env, names)
-    own, launches = trips[env.rank == ODD], kernels.launch_count()
-    if late and env.rank == 2:
-        env.barrier()  # until the others have raised
-    # A host that waits for its GPU cannot look for the others itself.
-    errors = [caught(own.run, env.synchronize, own.dispatcher.check)]
-    if late and env.rank != 2:
-        env.barrier()
-    errors += [caught(trip.dispatcher.check) for trip in trips]
-    results = [trip.run().result() for trip in trips]
-    assert not env.uses_kernels or kernels.launch_count() > launches
-    return errors, results
-
-
+@on_ranks(3)
 @on_rows(
     "usual odd late",
     row("cpu", "collective", "forwarding", False),
@@ -74,17 +52,32 @@ def _cross(env, names, late):
     row("peer", "low_latency", "first", False),
     row("peer", "static", "collective", False),
 )
-def test_each_rank_gets_one_mismatch_and_the_dispatchers_go_on(ranks, usual, odd, late):
-    errors, results = zip(*ranks.run(_cross, 3, (usual, odd), late), strict=True)
-    error = errors[0][0]
-    assert error.kind is ep.RankMismatch
-    assert errors == ([error, None, None],) * 3
-    for words in (f"rank {ODD} is in", CALLS[usual][2], CALLS[odd][2]):
-        assert words in error.message
-    compare_each([CALLS[usual][0], CALLS[odd][0]], results)
+def test_each_rank_gets_one_mismatch_and_the_dispatchers_go_on(env, usual, odd, late):
+    trips = _trips(env, (usual, odd))
+    own, launches = trips[env.rank == ODD], kernels.launch_count()
+    if late and env.rank == 2:
+        env.barrier()  # until the others have raised
+    # A host that waits for its GPU cannot look for the others itself.
+    error = caught(own.run, env.synchronize, own.dispatcher.check)
+    if late and env.rank != 2:
+        env.barrier()
+    later = [caught(trip.dispatcher.check) for trip in trips]
+    judge(env, *[trip.run() for trip in trips])
+    assert not env.uses_kernels or kernels.launch_count() > launches
+    words = f"rank {ODD} is in", CALLS[usual][2], CALLS[odd][2]
+    judge_error(env, error, ep.RankMismatch, *words)
+    assert later == [None, None]
 
 
-def _start_both(env, names):
+@on_ranks(3)
+@on_rows(
+    "names",
+    row("cpu", ("static_collective", "forwarding"), id="static_collective-forwarding"),
+    row("cpu", ("static_collective", "first"), id="static_collective-first"),
+    row("peer", ("static", "hooks"), id="static-hooks"),
+    row("peer", ("hooks", "static"), id="hooks-static"),
+)
+def test_ranks_that_wait_for_a_late_one_in_different_calls_have_not_crossed(env, names):
     trips = _trips(env, names)
     time.sleep(1.5 * (env.rank == 2))
     hooks = []
@@ -94,21 +87,11 @@ def _start_both(env, names):
             trip.dispatcher.check()
     for trip, hook in reversed(list(zip(trips, hooks, strict=True))):
         trip.got = hook()
-    return [trip.combine().backward().result() for trip in trips]
+    judge(env, *[trip.combine().backward() for trip in trips])
 
 
-@on_rows(
-    "names",
-    row("cpu", ("static_collective", "forwarding"), id="static_collective-forwarding"),
-    row("cpu", ("static_collective", "first"), id="static_collective-first"),
-    row("peer", ("static", "hooks"), id="static-hooks"),
-    row("peer", ("hooks", "static"), id="hooks-static"),
-)
-def test_ranks_that_wait_for_a_late_one_in_different_calls_have_not_crossed(ranks, names):
-    compare_each([CALLS[name][0] for name in names], ranks.run(_start_both, 3, names))
-
-
-def _replay_or_call(env):
+@on_ranks(2, "peer")
+def test_a_replay_that_crosses_a_call_ends_the_dispatchers_that_the_graph_needs(env):
     group = env.fresh_group()
     prefill, decode = (
         make_dispatcher(env, case, ep_group=group, timeout=8) for case in (Case(), LOW_LATENCY)
@@ -117,17 +100,10 @@ def _replay_or_call(env):
     step = captured.graph.replay if env.rank == ODD else eager.run
     env.barrier()
     errors = [caught(step, torch.cuda.synchronize, decode.check), caught(decode.check)]
-    return errors, [Trip(env, Case(), make_dispatcher(env, Case(), ep_group=group)).run().result()]
-
-
-@on("peer")
-def test_a_replay_that_crosses_a_call_ends_the_dispatchers_that_the_graph_needs(ranks):
-    errors, results = zip(*ranks.run(_replay_or_call, 2), strict=True)
-    error = errors[0][0]
-    assert error.kind is ep.RankMismatch
-    assert "CUDA graphs" in error.message
-    assert errors == ([error, error],) * 2
-    compare_each([Case()], results)
+    for error in errors:
+        judge_error(env, error, ep.RankMismatch, "CUDA graphs")
+    assert errors[0] == errors[1]
+    judge(env, Trip(env, Case(), make_dispatcher(env, Case(), ep_group=group)).run())
 
 
 def test_where_graphs_hide_the_count_only_a_long_and_live_stall_of_both_is_a_crossing():

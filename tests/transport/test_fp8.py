@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import ep_layers as ep
-from tests.backends import ONE_NODE, on, on_rows, row
-from tests.dispatcher.mistakes import CULPRIT, run_and_judge
+from tests.backends import ONE_NODE, on, on_ranks, on_rows, row
+from tests.dispatcher.judging import judge, judge_error, judge_results
+from tests.dispatcher.mistakes import CULPRIT
 from tests.reference import E4M3, Case, World, bit_difference, quantize
 from tests.trip import (
     LOW_LATENCY,
@@ -16,7 +17,6 @@ from tests.trip import (
     Captured,
     Trip,
     caught,
-    compare_each,
     make_dispatcher,
     modes,
     round_trip,
@@ -96,38 +96,31 @@ def test_float64_rows(ranks):
     World(case, 4).compare(ranks.run(round_trip, 4, case))
 
 
-def _redispatch(env, case):
+@on_ranks(4)
+@modes("dynamic low_latency")
+@every_format
+def test_a_saved_plan_quantises_as_its_dispatch_did(env, case, form):
+    case = case.but(routing="holes", alignment=8, hidden=272, **FORMATS[form])
     trip = Trip(env, case, backward=False).dispatch()
     x = World(case.but(seed=1), env.num_ranks).inputs(env.rank)["x"].to(env.device)
     rows = ep.autograd.redispatch(x, trip.got.plan)()
     trip.dispatcher.check()
-    return x, rows
+    expected = World(case, 4).quantized(env.gather(x))["tokens"][env.rank]
+    assert bit_difference(rows.cpu(), expected) is None
 
 
-@modes("dynamic low_latency")
-@every_format
-def test_a_saved_plan_quantises_as_its_dispatch_did(ranks, case, form):
-    case = case.but(routing="holes", alignment=8, hidden=272, **FORMATS[form])
-    xs, results = zip(*ranks.run(_redispatch, 4, case), strict=True)
-    for rows, expected in zip(results, World(case, 4).quantized(xs)["tokens"], strict=True):
-        assert bit_difference(rows, expected) is None
-
-
-def _x_needs_a_gradient(env, case, culprits):
-    trip = Trip(env, case)
+@on_ranks(4)
+@modes("dynamic static low_latency")
+@pytest.mark.parametrize("culprits", [[CULPRIT], range(4)], ids=["one_rank", "all_ranks"])
+def test_rows_left_as_fp8_refuse_an_x_that_needs_a_gradient(env, case, culprits):
+    trip = Trip(env, case.but(**FORMATS["exact_kept"]))
     x, *routes = trip.dispatch_args()
     x = x.clone().requires_grad_(env.rank in culprits)
     error = caught(lambda: trip.call_dispatch(x, *routes), trip.dispatcher.check)
     with torch.no_grad():  # where no gradient is recorded, none is needed
         trip.call_dispatch(x, *routes)
-    return error, trip.run().result()
-
-
-@modes("dynamic static low_latency")
-@pytest.mark.parametrize("culprits", [[CULPRIT], range(4)], ids=["one_rank", "all_ranks"])
-def test_rows_left_as_fp8_refuse_an_x_that_needs_a_gradient(ranks, case, culprits):
-    case, words = case.but(**FORMATS["exact_kept"]), [f"rank {culprits[0]}", "dequantize"]
-    run_and_judge(ranks, _x_needs_a_gradient, case, culprits, kind=ep.InvalidInput, words=words)
+    judge_error(env, error, ep.InvalidInput, f"rank {culprits[0]}", "dequantize")
+    judge(env, trip.run())
 
 
 def test_with_one_rank_that_is_raised_at_once():
@@ -137,36 +130,30 @@ def test_with_one_rank_that_is_raised_at_once():
         dispatcher.dispatch(x, torch.tensor([[1]]), torch.ones(1, 1))
 
 
-def _bad_id(env, case):
-    trip = Trip(env, case)
+@on_ranks(4)
+@modes("static low_latency_hooks")
+@two_formats
+def test_a_failed_dispatch_has_zero_counts(env, case, form):
+    trip = Trip(env, case.but(**FORMATS[form]))
     x, ids, weights = trip.dispatch_args()
     got = trip.call_dispatch(x, ids + 99 * (env.rank == CULPRIT), weights)
     y = trip.call_combine(trip.inputs["rows"], got.plan)
     error = caught(trip.dispatcher.check)
     assert not got.tokens_per_expert.any()
     assert y.isnan().all()
-    return error, trip.run().result()
+    judge_error(env, error, ep.InvalidInput, "rank 2")
+    judge(env, trip.run())
 
 
-@modes("static low_latency_hooks")
+@on_ranks(4, "peer nccl")
+@pytest.mark.parametrize("case", [STATIC, LOW_LATENCY], ids=["static", "low_latency"])
 @two_formats
-def test_a_failed_dispatch_has_zero_counts(ranks, case, form):
-    run_and_judge(ranks, _bad_id, case.but(**FORMATS[form]), kind=ep.InvalidInput, words=["rank 2"])
-
-
-def _replays(env, cases):
+def test_a_graph_replays_with_new_routing(env, case, form):
+    cases = [case.but(seed=seed, routing="holes", **FORMATS[form]) for seed in range(3)]
     captured = Captured(env, cases[0], make_dispatcher(env, cases[0]))
     results = [captured.replay(case) for case in cases]
     captured.trip.dispatcher.check()
-    return results
-
-
-@on("peer nccl")
-@pytest.mark.parametrize("case", [STATIC, LOW_LATENCY], ids=["static", "low_latency"])
-@two_formats
-def test_a_graph_replays_with_new_routing(ranks, case, form):
-    cases = [case.but(seed=seed, routing="holes", **FORMATS[form]) for seed in range(3)]
-    compare_each(cases, ranks.run(_replays, 4, cases))
+    judge_results(env, cases, results)
 
 
 def test_the_options_can_be_read_and_survive_a_copy():

@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import ep_layers as ep
 from ep_layers.transport.group.store import Store
-from tests.backends import on
-from tests.reference import Case, World
+from tests.backends import on, on_ranks
+from tests.dispatcher.judging import judge_results
+from tests.reference import Case
 from tests.trip import Trip, caught, compare_each, make_dispatcher
 
 CASES = [Case(seed=1), Case(seed=2)]
@@ -113,7 +114,8 @@ def test_a_default_group_made_again_on_its_store_ignores_what_the_last_one_left(
     compare_each(CASES, results)
 
 
-def _late_for_a_retry(env):
+@on_ranks(2, "cpu")
+def test_a_late_rank_learns_of_the_timeout_and_does_not_join_the_retry(env):
     group = env.fresh_group()
     trip = Trip(env, Case(), make_dispatcher(env, Case(), ep_group=group, timeout=0.5))
     error = caught(trip.dispatch) if env.rank == 0 else None
@@ -121,11 +123,5 @@ def _late_for_a_retry(env):
     if env.rank == 1:
         time.sleep(0.3)  # rank 0 is by now waiting with a new Dispatcher
         error = caught(trip.dispatch)
-    return error, _run(env, Case(), group)
-
-
-@on("cpu")
-def test_a_late_rank_learns_of_the_timeout_and_does_not_join_the_retry(ranks):
-    errors, results = zip(*ranks.run(_late_for_a_retry, 2), strict=True)
-    assert [(error.kind, error.ranks) for error in errors] == [(ep.PeerTimeout, [1])] * 2
-    World(Case(), 2).compare(results)
+    judge_results(env, [Case()], [_run(env, Case(), group)])
+    assert (error.kind, error.ranks) == (ep.PeerTimeout, [1])

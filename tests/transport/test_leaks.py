@@ -8,8 +8,9 @@ import pytest
 import torch.distributed as dist
 
 import ep_layers as ep
-from tests.backends import ONE_NODE, TWO_NODES, on, on_rows, row
-from tests.reference import Case, World
+from tests.backends import ONE_NODE, TWO_NODES, on, on_ranks, on_rows, row
+from tests.dispatcher.judging import judge_results
+from tests.reference import Case
 from tests.transport.scenarios import impatient_trip
 from tests.trip import Trip, caught, make_dispatcher
 
@@ -82,7 +83,10 @@ def test_dispatchers_on_one_group_leave_nothing(ranks, count=6):
     _assert_flat(ranks.run(_dispatchers, _size(ranks), count), count)
 
 
-def _timeouts(env, count, step):
+@on_ranks(2)
+@on_rows("step", row("cpu", "dispatch"), row(ONE_NODE, "combine"))
+def test_recovering_from_timeouts_leaves_nothing(env, step):
+    count = 3
     group, errors = env.fresh_group("gloo"), []
 
     def cycle():
@@ -100,11 +104,5 @@ def _timeouts(env, count, step):
     growth = _growth(env, cycle, count)
     result = impatient_trip(env, Case(), group, 60).run().result()
     dist.destroy_process_group(group)
-    return growth, result
-
-
-@on_rows("step", row("cpu", "dispatch"), row(ONE_NODE, "combine"))
-def test_recovering_from_timeouts_leaves_nothing(ranks, step, count=3):
-    growths, results = zip(*ranks.run(_timeouts, 2, count, step), strict=True)
-    _assert_flat(growths, count)
-    World(Case(), 2).compare(results)
+    judge_results(env, [Case()], [result])
+    _assert_flat([growth], count)

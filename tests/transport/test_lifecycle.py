@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import ep_layers as ep
-from tests.backends import MOST, TWO_NODES, on, on_rows, row
+from tests.backends import MOST, TWO_NODES, on, on_ranks, on_rows, row
+from tests.dispatcher.judging import judge, judge_results
 from tests.reference import Case, World
 from tests.tools.commands import is_running, wait_until
 from tests.transport.scenarios import ABSENT, too_late
@@ -32,12 +33,14 @@ def _size(ranks):
     return 2 if ranks.backend == "nccl" else 3
 
 
-def _copy_and_mesh(env, case):
+@on_ranks(4, TWO_NODES)
+def test_a_mesh_serves_as_the_group_and_a_deep_copy_shares_it(env):
+    case = STATIC.but(alignment=2)
     mesh = DeviceMesh.from_group(env.group, env.device.type)
     original = make_dispatcher(env, case, ep_group=mesh)
     Trip(env, case, original).run()
     clone = copy.deepcopy(original)
-    result = Trip(env, case, clone).run().result()
+    judge(env, Trip(env, case, clone).run())
     assert clone is not original
     for each in (original, clone):
         assert each.group is env.group
@@ -45,16 +48,11 @@ def _copy_and_mesh(env, case):
         assert (each.num_experts, each.num_local_experts, each.expert_alignment) == (8, 2, 2)
         assert (each.max_tokens_per_rank, each.max_recv_rows) == (16, 128)
         assert each.transport == env.transport
-    return result
 
 
-@on(TWO_NODES)
-def test_a_mesh_serves_as_the_group_and_a_deep_copy_shares_it(ranks):
-    case = STATIC.but(alignment=2)
-    World(case, 4).compare(ranks.run(_copy_and_mesh, 4, case))
-
-
-def _close_in_turn(env, case):
+@on_ranks(4)
+@modes("dynamic low_latency", on=TWO_NODES)
+def test_closing_needs_no_peer_and_harms_no_other_dispatcher(env, case):
     group = env.group if env.backend == "nccl" else env.fresh_group()
     staying = Trip(env, case, make_dispatcher(env, case, ep_group=group)).forward()
     with make_dispatcher(env, case, ep_group=group) as leaving:
@@ -67,15 +65,8 @@ def _close_in_turn(env, case):
         staying.dispatcher.close()
     env.barrier()
     results.append(Trip(env, case, make_dispatcher(env, case, ep_group=group)).run().result())
-    return results, error
-
-
-@modes("dynamic low_latency", on=TWO_NODES)
-def test_closing_needs_no_peer_and_harms_no_other_dispatcher(ranks, case):
-    results, errors = zip(*ranks.run(_close_in_turn, 4, case), strict=True)
-    for by_rank in zip(*results, strict=True):
-        World(case, 4).compare(by_rank)
-    assert all("closed" in error.message for error in errors)
+    judge_results(env, [case] * 3, results)
+    assert "closed" in error.message
 
 
 def _late(env, case):

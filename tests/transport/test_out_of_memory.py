@@ -8,33 +8,32 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
 from ep_layers.transport.forwarding.transport import ForwardingTransport
-from tests.backends import AT_2X2, on
-from tests.dispatcher.mistakes import CULPRIT, assert_same_error, run_and_judge
+from tests.backends import AT_2X2, on, on_ranks
+from tests.dispatcher.judging import judge, judge_error
+from tests.dispatcher.mistakes import CULPRIT, assert_same_error
 from tests.reference import Case
-from tests.transport.scenarios import fails_on_second_call, shorten_timeout
-from tests.trip import Trip, caught, make_dispatcher, modes
+from tests.transport.scenarios import fails_on_second_call, fresh_trip, shorten_timeout
+from tests.trip import caught, make_dispatcher, modes
 
-WORDS = [f"rank {CULPRIT} ran out of memory (a test has taken it)"]
+WORDS = f"rank {CULPRIT} ran out of memory (a test has taken it)"
 
 
 def _steps_without_votes(transport, header, chunks, last=True):
     return transport._communicator.commit(0, last=last)
 
 
-def _between_chunks(env, case):
-    trip = Trip(env, case, make_dispatcher(env, case, ep_group=env.fresh_group())).run()
+@on_ranks(4)
+@modes("dynamic static", on=AT_2X2)
+def test_between_the_chunks_of_forwarding(env, case):
+    trip = fresh_trip(env, case).run()
     as_on_a_gpu = mock.patch.object(ForwardingTransport, "_steps", _steps_without_votes)
     with (
         contextlib.nullcontext() if env.uses_kernels else as_on_a_gpu,
         fails_on_second_call(env, ForwardingTransport, "_send_chunk"),
     ):
         error = caught(trip.run, trip.dispatcher.check)
-    return error, trip.run().result()
-
-
-@modes("dynamic static", on=AT_2X2)
-def test_between_the_chunks_of_forwarding(ranks, case):
-    run_and_judge(ranks, _between_chunks, case, kind=ep.CapacityExceeded, words=WORDS)
+    judge_error(env, error, ep.CapacityExceeded, WORDS)
+    judge(env, trip.run())
 
 
 class _Model:
@@ -58,20 +57,14 @@ class _Model:
         torch.testing.assert_close(self.step(), self._expected, rtol=0, atol=0)
 
 
-def _in_a_recompute(env, case):
-    errors = []
+@on_ranks(3)
+@modes("dynamic static low_latency")
+def test_in_a_recompute(env, case):
     for part, reentrant in ("experts", False), ("router", True):
         model = _Model(env, case, lambda *call, r=reentrant: checkpoint(*call, use_reentrant=r))
         with fails_on_second_call(env, getattr(model.layers[0], part), "forward"):
-            errors.append(caught(model.step))
+            judge_error(env, caught(model.step), ep.CapacityExceeded, WORDS)
         model.assert_works()
-    return errors
-
-
-@modes("dynamic static low_latency")
-def test_in_a_recompute(ranks, case):
-    for errors in zip(*ranks.run(_in_a_recompute, 3, case), strict=True):
-        assert_same_error(errors, ep.CapacityExceeded, WORDS)
 
 
 def _in_a_backward_pass(env, case, tries_again):

@@ -13,7 +13,7 @@ import torch
 import ep_layers as ep
 from ep_layers.routing_trace import Recording, read_recording, write_recording
 from ep_layers.transport.group import routing_recorder
-from tests.backends import ON_GPU, TWO_NODES, on
+from tests.backends import NO_GROUP, ON_GPU, TWO_NODES, on, on_ranks
 from tests.reference import Case, World
 from tests.trip import (
     EVERY_MODE,
@@ -41,7 +41,10 @@ def _crossings(case, num_ranks, rank, node_size=1):
     return sum(len(set(token) - {-1, rank // node_size}) for token in nodes.tolist())
 
 
-def _count(env, case):
+@on_ranks(4)
+@modes(EVERY_MODE, on=TWO_NODES)
+def test_calls_loads_and_bytes_since_the_last_read(env, case):
+    case = case.but(routing="holes")
     trip, other = Trip(env, case), Trip(env, case)
     unused = trip.dispatcher.stats()
     trip.run()  # this connects, and may grow the window
@@ -50,31 +53,25 @@ def _count(env, case):
     first = trip.dispatcher.stats()
     trip.forward().forward().combine()
     second = trip.dispatcher.stats()
-    return unused, first, second, trip.dispatcher.stats(), time.perf_counter() - start
-
-
-@modes(EVERY_MODE, on=TWO_NODES)
-def test_calls_loads_and_bytes_since_the_last_read(ranks, case):
-    case = case.but(routing="holes")
-    for rank, (unused, first, second, again, seconds) in enumerate(ranks.run(_count, 4, case)):
-        assert json.loads(json.dumps(second)) == second
-        assert unused == again
-        assert not any([*again["tokens_per_expert"], *(n for w in WAYS for n in again[w].values())])
-        assert [stats[way]["calls"] for stats in (first, second) for way in WAYS] == [2, 2, 2, 3]
-        assert first["tokens_per_expert"] == _loads(case, 4, rank)
-        assert second["tokens_per_expert"] == [2 * n for n in _loads(case, 4, rank)]
-        for totals in (second[way] for way in WAYS):
-            assert 0 < totals["transfer_us"] + totals["wait_us"] < seconds * 1e6
-            assert 0 < totals["host_us"] < seconds * 1e6
-            assert totals["transfer_us"] > totals["inner_us"]
-            assert (totals["inner_us"] > 0) == ranks.forwards_on_gpu
-            assert (totals["network_bytes"] > 0) == (ranks.ranks_per_node is not None)
-            assert totals["nvlink_bytes"] > 0
-        row_bytes = _crossings(case, 4, rank) * case.hidden * 2
-        if ranks.backend == "peer":
-            assert [second[way]["nvlink_bytes"] for way in WAYS] == [2 * row_bytes, 3 * row_bytes]
-        elif not (case.static or ranks.ranks_per_node):  # headers, counts and routes add a little
-            assert row_bytes < second["dispatch"]["nvlink_bytes"] / 2 < row_bytes + 4096
+    again, seconds = trip.dispatcher.stats(), time.perf_counter() - start
+    assert json.loads(json.dumps(second)) == second
+    assert unused == again
+    assert not any([*again["tokens_per_expert"], *(n for w in WAYS for n in again[w].values())])
+    assert [stats[way]["calls"] for stats in (first, second) for way in WAYS] == [2, 2, 2, 3]
+    assert first["tokens_per_expert"] == _loads(case, 4, env.rank)
+    assert second["tokens_per_expert"] == [2 * n for n in _loads(case, 4, env.rank)]
+    for totals in (second[way] for way in WAYS):
+        assert 0 < totals["transfer_us"] + totals["wait_us"] < seconds * 1e6
+        assert 0 < totals["host_us"] < seconds * 1e6
+        assert totals["transfer_us"] > totals["inner_us"]
+        assert (totals["inner_us"] > 0) == (env.transport == "forwarding" and env.uses_kernels)
+        assert (totals["network_bytes"] > 0) == (env.ranks_per_node is not None)
+        assert totals["nvlink_bytes"] > 0
+    row_bytes = _crossings(case, 4, env.rank) * case.hidden * 2
+    if env.backend == "peer":
+        assert [second[way]["nvlink_bytes"] for way in WAYS] == [2 * row_bytes, 3 * row_bytes]
+    elif not (case.static or env.ranks_per_node):  # headers, counts and routes add a little
+        assert row_bytes < second["dispatch"]["nvlink_bytes"] / 2 < row_bytes + 4096
 
 
 def _network_bytes(env, case):
@@ -96,25 +93,24 @@ def test_a_token_crosses_the_network_once_for_each_node(ranks):
         assert sum(each["collective"][way] for each in found) > 1.3 * least
 
 
-def _one_is_late(env, case):
+@on_ranks(4)
+@modes(EVERY_MODE, on=TWO_NODES)
+def test_a_late_rank_shows_as_the_wait_of_the_others(env, case):
     trip = Trip(env, case).run()
     trip.forward().dispatcher.stats()
     trip.dispatch().dispatcher.check()
     env.barrier()
     time.sleep(0.5 * (env.rank == 1))
     trip.combine()
-    return trip.dispatcher.stats()["combine"]
-
-
-@modes(EVERY_MODE, on=TWO_NODES)
-def test_a_late_rank_shows_as_the_wait_of_the_others(ranks, case):
-    totals = ranks.run(_one_is_late, 4, case)
+    totals = env.gather(trip.dispatcher.stats()["combine"])
     late = totals.pop(1)
     for other in totals:
         assert other["wait_us"] > max(late["wait_us"], other["host_us"], 100_000)
 
 
-def _replay(env, case):
+@on_ranks(4)
+@modes(STATIC_MODES, on=ON_GPU, low_latency_on=ON_GPU)
+def test_graph_replays_count_and_the_capture_does_not(env, case):
     dispatcher = make_dispatcher(env, case)
     step = Captured(env, case, dispatcher)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
@@ -124,35 +120,26 @@ def _replay(env, case):
     dispatcher.close()
     for seed in (1, 2, 3):
         step.replay(case.but(seed=seed))
-    return refused, warm_up, dispatcher.stats()
+    stats, loads = dispatcher.stats(), [_loads(case.but(seed=s), 4, env.rank) for s in (1, 2, 3)]
+    assert "capture" in refused.message
+    assert stats["tokens_per_expert"] == np.sum(loads, 0).tolist()
+    for way in WAYS:
+        assert (warm_up[way]["calls"], stats[way]["calls"], stats[way]["host_us"]) == (2, 6, 0)
+        assert 0 < stats[way]["transfer_us"] < 60e6
+        assert stats[way]["nvlink_bytes"] > 0
 
 
-@modes(STATIC_MODES, on=ON_GPU, low_latency_on=ON_GPU)
-def test_graph_replays_count_and_the_capture_does_not(ranks, case):
-    for rank, (refused, warm_up, stats) in enumerate(ranks.run(_replay, 4, case)):
-        assert "capture" in refused.message
-        loads = [_loads(case.but(seed=seed), 4, rank) for seed in (1, 2, 3)]
-        assert stats["tokens_per_expert"] == np.sum(loads, 0).tolist()
-        for way in WAYS:
-            assert (warm_up[way]["calls"], stats[way]["calls"], stats[way]["host_us"]) == (2, 6, 0)
-            assert 0 < stats[way]["transfer_us"] < 60e6
-            assert stats[way]["nvlink_bytes"] > 0
-
-
-def _ranges(env):
+@on_ranks(NO_GROUP, "cpu peer")
+def test_operations_carry_profiler_ranges(env):
     trips = [Trip(env, STATIC.but(hooks=hooks)).run() for hooks in (False, True)]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for trip in trips:
             trip.run()
     events = sorted(profile.events(), key=lambda event: event.time_range.start)
-    return [event.name for event in events if event.name.startswith("ep_layers.")]
-
-
-@on("cpu peer")
-def test_operations_carry_profiler_ranges(ranks):
     names = ["dispatch", "combine", "combine_backward", "dispatch_backward"]
     names += [f"{name}.{part}" for name in names for part in ("start", "wait")]
-    assert ranks.run_alone(_ranges) == [f"ep_layers.{name}" for name in names]
+    ours = [event.name for event in events if event.name.startswith("ep_layers.")]
+    assert ours == [f"ep_layers.{name}" for name in names]
 
 
 def _record(env, cases, settings):

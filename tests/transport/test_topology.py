@@ -15,17 +15,13 @@ from ep_layers import kernels
 from ep_layers.transport import selection
 from ep_layers.transport.hardware import nvlink, topology
 from ep_layers.transport.peer import window
-from tests.backends import AT_2X2, on, on_rows, row
+from tests.backends import AT_2X2, on, on_ranks, on_rows, row
+from tests.dispatcher.judging import judge, judge_results
 from tests.dispatcher.mistakes import assert_same_error
 from tests.reference import Case, World
 from tests.tools.nodes import Node, Seat, seats_on, survey_of
 from tests.transport.scenarios import fresh_trip
-from tests.trip import (
-    LOW_LATENCY,
-    Trip,
-    caught,
-    make_dispatcher,
-)
+from tests.trip import LOW_LATENCY, Trip, caught, make_dispatcher
 
 
 def _nodes(hosts, domains=None, unlinked=None):
@@ -113,8 +109,13 @@ def test_a_transport_that_was_asked_for_never_falls_back(ranks, size, case, opti
     assert_same_error(ranks.run(_choose, size, case, **options), ep.InvalidInput, [word])
 
 
-def _on_hosts(env, case, hosts):
+@on_ranks(4, "cpu peer")
+@pytest.mark.parametrize(
+    ("hosts", "nodes"), [("abab", [[0, 2], [1, 3]]), ("abba", [[0, 3], [1, 2]])]
+)
+def test_detected_nodes_need_not_be_runs_of_ranks(env, hosts, nodes):
     """Only the ranks of one host can reach each other's Unix sockets."""
+    case = Case(top_k=3, routing="holes", alignment=2)
     asked = iter(range(env.num_ranks))
     answers = topology._answers
 
@@ -127,21 +128,9 @@ def _on_hosts(env, case, hosts):
         mock.patch.object(topology, "_machine", return_value=hosts[env.rank]),
         mock.patch.object(nvlink, "read_fabric", return_value=nvlink.Fabric()),
     ):
-        dispatcher = make_dispatcher(env, case, transport=transport)
-        result = Trip(env, case, dispatcher).run().result()
-    return result, dispatcher.transport, dispatcher._connection.nodes
-
-
-@on("cpu peer")
-@pytest.mark.parametrize(
-    ("hosts", "nodes"), [("abab", [[0, 2], [1, 3]]), ("abba", [[0, 3], [1, 2]])]
-)
-def test_detected_nodes_need_not_be_runs_of_ranks(ranks, monkeypatch, hosts, nodes):
-    monkeypatch.setattr(World, "num_hops", 3)
-    case = Case(top_k=3, routing="holes", alignment=2)
-    results, *found = zip(*ranks.run(_on_hosts, 4, case, hosts), strict=True)
-    assert found == [("forwarding",) * 4, (nodes,) * 4]
-    World(case, 4).compare(results)
+        trip = Trip(env, case, make_dispatcher(env, case, transport=transport)).run()
+    judge(env, trip, num_hops=3)
+    assert (trip.dispatcher.transport, trip.dispatcher._connection.nodes) == ("forwarding", nodes)
 
 
 @contextlib.contextmanager
@@ -155,18 +144,12 @@ def _fake_gpus(seats, max_ranks):
         yield
 
 
-def _on_one_large_domain(env, case):
+@on_ranks(4, "cpu")
+def test_all_ranks_forward_between_the_hosts_of_too_large_a_domain(env):
     with _fake_gpus(seats_on([Node(cluster=1), Node(cluster=1)], 2), max_ranks=3):
-        dispatcher = make_dispatcher(env, case, transport="forwarding")
-        return Trip(env, case, dispatcher).run().result(), dispatcher._connection.nodes
-
-
-@on("cpu")
-def test_all_ranks_forward_between_the_hosts_of_too_large_a_domain(ranks, monkeypatch):
-    monkeypatch.setattr(World, "num_hops", 3)
-    results, nodes = zip(*ranks.run(_on_one_large_domain, 4, Case()), strict=True)
-    assert nodes == ([[0, 1], [2, 3]],) * 4
-    World(Case(), 4).compare(results)
+        trip = Trip(env, Case(), make_dispatcher(env, Case(), transport="forwarding")).run()
+    judge(env, trip, num_hops=3)
+    assert trip.dispatcher._connection.nodes == [[0, 1], [2, 3]]
 
 
 def _on_rails(env, case, hosts, slots):
@@ -210,29 +193,19 @@ def test_relays_are_paired_by_pci_order_and_the_results_stay(ranks):
         World(case, size).compare(results)
 
 
-def _where_nodes_cannot_map(env, case):
-    trip = fresh_trip(env, case, transport="auto")
+@on_ranks(4, "nccl-2x2")
+def test_nodes_that_cannot_map_go_on_with_the_collective_transport_alone(env):
+    trip = fresh_trip(env, Case(), transport="auto")
     with mock.patch.object(window._Mailslot, "receive", side_effect=OSError("no way")):
-        result = trip.run().result()
-    return result, [each.name for each in trip.dispatcher._connection.group.transports.values()]
+        judge(env, trip.run())
+    held = trip.dispatcher._connection.group.transports.values()
+    assert [each.name for each in held] == ["collective"]
 
 
-@on("nccl-2x2")
-def test_nodes_that_cannot_map_go_on_with_the_collective_transport_alone(ranks):
-    results, held = zip(*ranks.run(_where_nodes_cannot_map, 4, Case()), strict=True)
-    assert held == (["collective"],) * 4
-    World(Case(), 4).compare(results)
-
-
-def _on_this_machine(env):
+@on_ranks(8, "peer")
+def test_a_sound_machine_gets_the_peer_transport_and_no_warning(env):
     assert nvlink.linked_by_cuda(0, 99) is None  # there is no such GPU
-    return _choose(env, Case(), transport="auto")
-
-
-@on("peer")
-def test_a_sound_machine_gets_the_peer_transport_and_no_warning(ranks):
-    results, names, logs = zip(*ranks.run(_on_this_machine, 8), strict=True)
-    assert names == ("peer",) * 8
-    for (message,) in logs:
-        assert message.startswith(f"{INFO} ep_layers uses the peer transport: ")
-    World(Case(), 8).compare(results)
+    result, transport, (message,) = _choose(env, Case(), transport="auto")
+    judge_results(env, [Case()], [result])
+    assert transport == "peer"
+    assert message.startswith(f"{INFO} ep_layers uses the peer transport: ")

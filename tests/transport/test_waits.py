@@ -13,8 +13,9 @@ import torch.distributed as dist
 import ep_layers as ep
 from ep_layers.transport.all_to_all import address, communicator
 from ep_layers.transport.group import shutdown, store, worker
-from tests.backends import TWO_NODES, on
-from tests.reference import Case, World
+from tests.backends import TWO_NODES, on, on_ranks
+from tests.dispatcher.judging import judge_results
+from tests.reference import Case
 from tests.tools.commands import is_running, wait_until
 from tests.transport.scenarios import is_stopped
 from tests.trip import LOW_LATENCY, STATIC, Trip, caught, differing, make_dispatcher
@@ -87,7 +88,9 @@ def test_after_a_signal_all_stuck_transfers_and_threads_share_one_allowance(monk
     assert now[0] == pytest.approx(2.5, abs=0.1)
 
 
-def _freeze_the_store(env, when):
+@on_ranks(3, "cpu")
+@pytest.mark.parametrize("when", ["before", "connecting", "after"])
+def test_a_frozen_store_gives_a_timeout_and_serves_again_once_thawed(env, when):
     hosting = env.rank == 0
     if hosting:
         server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -132,17 +135,9 @@ def _freeze_the_store(env, when):
         os.kill(pid, signal.SIGCONT)
     env.barrier()
     afresh = trip().run().result()
-    env.barrier()
-    return error, seconds, afresh
-
-
-@on("cpu")
-@pytest.mark.parametrize("when", ["before", "connecting", "after"])
-def test_a_frozen_store_gives_a_timeout_and_serves_again_once_thawed(ranks, when):
-    errors, seconds, afresh = zip(*ranks.run(_freeze_the_store, 3, when), strict=True)
-    for rank in 1, 2:
-        assert errors[rank].kind is ep.PeerTimeout
-        assert 0 in errors[rank].ranks
-        assert "store is gone or silent" in errors[rank].message
-        assert seconds[rank] < 2 + 1 + SLACK
-    World(Case(), 3).compare(afresh)
+    judge_results(env, [Case()], [afresh])
+    if not hosting:
+        assert error.kind is ep.PeerTimeout
+        assert 0 in error.ranks
+        assert "store is gone or silent" in error.message
+        assert seconds < 2 + 1 + SLACK

@@ -8,8 +8,9 @@ import torch
 
 import ep_layers as ep
 from ep_layers import kernels
-from tests.backends import ONE_NODE, on, on_rows, row
-from tests.dispatcher.mistakes import CULPRIT, assert_same_error, run_and_judge
+from tests.backends import ONE_NODE, on, on_ranks, on_rows, row
+from tests.dispatcher.judging import judge, judge_error, judge_results
+from tests.dispatcher.mistakes import CULPRIT, run_and_judge
 from tests.reference import NAN, Case, World
 from tests.transport.scenarios import (
     held_while_others_pass,
@@ -50,8 +51,9 @@ def test_the_default_rows_hold_any_routing(ranks, case):
     World(case, 4).compare(ranks.run(round_trip, 4, case))
 
 
-def _nothing_runs(env, case):
-    (trip,) = warm_trips(env, [case])
+@on_ranks(4, "peer")
+def test_no_kernel_runs_between_a_start_and_its_hook(env):
+    (trip,) = warm_trips(env, [LOW_LATENCY])
     launches = []
     for step in "dispatch", "combine":
         env.synchronize()
@@ -65,14 +67,8 @@ def _nothing_runs(env, case):
             env.barrier()
         hook()
         launches.append((counts[1] - counts[0], kernels.launch_count() - counts[1]))
-    return trip.backward().result(), launches
-
-
-@on("peer")
-def test_no_kernel_runs_between_a_start_and_its_hook(ranks):
-    results, launches = zip(*ranks.run(_nothing_runs, 4, LOW_LATENCY), strict=True)
-    World(LOW_LATENCY, 4).compare(results)
-    assert launches == ([(1, 1), (1, 1)],) * 4
+    judge(env, trip.backward())
+    assert launches == [(1, 1), (1, 1)]
 
 
 @on_rows("slow_rank", row(ONE_NODE, None, id="even"), row("peer", 1, id="lapped"))
@@ -92,8 +88,9 @@ def test_a_hook_may_wait_while_blocking_calls_pass(ranks, step):
     compare_each(cases, ranks.run(held_while_others_pass, 4, cases, step))
 
 
-def _only_dropped_hooks(env, cases):
-    trips = warm_trips(env, cases)
+@on_ranks(4, "peer")
+def test_ranks_that_drop_every_hook_do_not_lap_one_that_reads(env):
+    trips = warm_trips(env, seeds(LOW_LATENCY, 5))
     for _ in range(4):
         for trip in trips:
             if env.rank == 1:
@@ -103,32 +100,25 @@ def _only_dropped_hooks(env, cases):
                 delay(env, 2)
                 hook()
     seen = [trip.got.tokens for trip in trips] if env.rank == 1 else None
-    return seen, [trip.run().result() for trip in trips]
+    judge(env, *[trip.run() for trip in trips])
+    if env.rank == 1:
+        assert all(map(torch.equal, seen, [trip.got.tokens for trip in trips]))
 
 
-@on("peer")
-def test_ranks_that_drop_every_hook_do_not_lap_one_that_reads(ranks):
-    cases = seeds(LOW_LATENCY, 5)
-    seen, results = zip(*ranks.run(_only_dropped_hooks, 4, cases), strict=True)
-    compare_each(cases, results)
-    for tokens, result in zip(seen[1], results[1], strict=True):
-        assert torch.equal(tokens, result["tokens"])
-
-
-def _error_in_a_dropped_call(env, case):
-    (trip,) = warm_trips(env, [case])
+@on_ranks(4)
+def test_check_reports_a_call_whose_hook_was_dropped(env):
+    (trip,) = warm_trips(env, [LOW_LATENCY])
     x, ids, weights = trip.dispatch_args()
     trip.dispatcher.start_dispatch(x, ids + 99 * (env.rank == CULPRIT), weights)
-    return caught(trip.dispatcher.check), trip.run().result()
+    judge_error(env, caught(trip.dispatcher.check), ep.InvalidInput, "rank 2")
+    judge(env, trip.run())
 
 
-def test_check_reports_a_call_whose_hook_was_dropped(ranks):
-    words = ["rank 2"]
-    run_and_judge(ranks, _error_in_a_dropped_call, LOW_LATENCY, kind=ep.InvalidInput, words=words)
-
-
-def _streams(env, cases):
+@on_ranks(4, "peer")
+@pytest.mark.parametrize("in_flight", [1, 5])
+def test_starts_and_hooks_on_streams_of_their_own(env, in_flight):
     """Each start has a stream, and each hook another. Nothing else orders them."""
+    cases = seeds(LOW_LATENCY, in_flight)
     trips = warm_trips(env, cases, backward=False)
     streams = [torch.cuda.Stream() for _ in range(2 * len(trips))]
     copies = [{} for _ in trips]
@@ -150,17 +140,13 @@ def _streams(env, cases):
                 key, result = ("y", trip.y) if step == "combine" else ("tokens", trip.got.tokens)
                 copies[i][key] = result.clone()
         torch.cuda.synchronize()
-    return [trip.result() | copy for trip, copy in zip(trips, copies, strict=True)]
+    results = [trip.result() | copy for trip, copy in zip(trips, copies, strict=True)]
+    judge_results(env, cases, results, backward=False)
 
 
-@on("peer")
-@pytest.mark.parametrize("in_flight", [1, 5])
-def test_starts_and_hooks_on_streams_of_their_own(ranks, in_flight):
-    cases = seeds(LOW_LATENCY, in_flight)
-    compare_each(cases, ranks.run(_streams, 4, cases), backward=False)
-
-
-def _blocking_on_two_streams(env, cases):
+@on_ranks(4, "peer")
+def test_blocking_calls_on_two_streams_keep_their_order(env):
+    cases = seeds(LOW_LATENCY, 4)
     trips, streams = warm_trips(env, cases, backward=False), [torch.cuda.Stream() for _ in "ab"]
     torch.cuda.synchronize()
     for i, trip in enumerate(trips):
@@ -168,13 +154,7 @@ def _blocking_on_two_streams(env, cases):
             stall(5 * ((i + env.rank) % 2))
             trip.forward()
     torch.cuda.synchronize()
-    return [trip.result() for trip in trips]
-
-
-@on("peer")
-def test_blocking_calls_on_two_streams_keep_their_order(ranks):
-    cases = seeds(LOW_LATENCY, 4)
-    compare_each(cases, ranks.run(_blocking_on_two_streams, 4, cases), backward=False)
+    judge(env, *trips)
 
 
 def test_normal_and_low_latency_dispatchers_interleave_on_one_group(ranks):
@@ -204,27 +184,21 @@ def test_one_rank_alone_has_rows_that_would_grow_the_window(ranks, case, step):
     run_and_judge(ranks, one_rank_needs_more, case, step, kind=ep.RankMismatch, words=words)
 
 
-def _other_top_k(env, case):
-    (trip,) = warm_trips(env, [case])
+@on_ranks(4)
+def test_ranks_must_agree_on_top_k(env):
+    (trip,) = warm_trips(env, [LOW_LATENCY])
     x, *routes = trip.dispatch_args()
     routes = [each[:, :1] if env.rank == CULPRIT else each for each in routes]
-    return caught(
-        lambda: trip.call_dispatch(x, *routes), trip.dispatcher.check
-    ), trip.run().result()
+    error = caught(lambda: trip.call_dispatch(x, *routes), trip.dispatcher.check)
+    judge_error(env, error, ep.RankMismatch, "rank 2")
+    judge(env, trip.run())
 
 
-def test_ranks_must_agree_on_top_k(ranks):
-    run_and_judge(ranks, _other_top_k, LOW_LATENCY, kind=ep.RankMismatch, words=["rank 2"])
-
-
-def _own_limits(env, case):
-    limit = max(1, case.shape(env.rank)[0])
-    return Trip(env, case, make_dispatcher(env, case, max_tokens_per_rank=limit)).run().result()
-
-
-def test_ranks_may_state_different_token_limits(ranks):
+@on_ranks(4)
+def test_ranks_may_state_different_token_limits(env):
     case = LOW_LATENCY.but(tokens=(2, 16, 0, 5))
-    World(case, 4).compare(ranks.run(_own_limits, 4, case))
+    limit = max(1, case.shape(env.rank)[0])
+    judge(env, Trip(env, case, make_dispatcher(env, case, max_tokens_per_rank=limit)).run())
 
 
 @on("peer")
@@ -234,27 +208,24 @@ def test_a_graph_replays_while_an_eager_hook_is_dropped(ranks, step):
     compare_each(cases, ranks.run(replay_past_a_hook, 4, cases, step))
 
 
-def _replay_before_a_hook(env, case):
+@on_ranks(4, "peer")
+def test_a_replay_that_overwrites_a_call_before_its_hook_is_reported(env):
+    case = LOW_LATENCY
     captured = Captured(env, case, make_dispatcher(env, case))
     eager = Trip(env, case, captured.trip.dispatcher)
     hook = start(eager, "dispatch")
     replayed = captured.replay(case.but(seed=1))
     hook()
     y = eager.dispatcher.combine(eager.got.tokens, eager.got.plan).detach().cpu()
-    return caught(eager.dispatcher.check), y, [replayed, eager.run().result()]
+    judge_error(env, caught(eager.dispatcher.check), ep.EPError, "graph", "hook")
+    judge_results(env, [case.but(seed=1), case], [replayed, eager.run().result()])
+    assert y.isnan().all()
 
 
-@on("peer")
-def test_a_replay_that_overwrites_a_call_before_its_hook_is_reported(ranks):
-    errors, ys, results = zip(*ranks.run(_replay_before_a_hook, 4, LOW_LATENCY), strict=True)
-    assert_same_error(errors, ep.EPError, ["graph", "hook"])
-    assert all(y.isnan().all() for y in ys)
-    compare_each([LOW_LATENCY.but(seed=1), LOW_LATENCY], results)
-
-
-def _capture_past_a_hook(env, cases):
+@on_ranks(4, "peer")
+def test_hooks_dropped_around_a_capture(env):
     """A hook is dropped just before the capture, and another inside it."""
-    dropped, trip = warm_trips(env, cases, backward=False)
+    dropped, trip = warm_trips(env, seeds(LOW_LATENCY, 2), backward=False)
     graph = torch.cuda.CUDAGraph()
     start(dropped, "dispatch")
     with torch.cuda.graph(graph):
@@ -263,10 +234,4 @@ def _capture_past_a_hook(env, cases):
     for _ in range(5):
         delay(env, 2 * (env.rank == 1))
         graph.replay()
-    return [dropped.forward().result(), trip.result()]
-
-
-@on("peer")
-def test_hooks_dropped_around_a_capture(ranks):
-    cases = seeds(LOW_LATENCY, 2)
-    compare_each(cases, ranks.run(_capture_past_a_hook, 4, cases), backward=False)
+    judge(env, dropped.forward(), trip)

@@ -5,33 +5,29 @@ import re
 import torch
 
 import ep_layers as ep
-from tests.backends import ONE_NODE, on, on_rows, row
-from tests.dispatcher.mistakes import assert_same_error
-from tests.reference import World
+from tests.backends import ONE_NODE, on, on_ranks, on_rows, row
+from tests.dispatcher.judging import judge, judge_error
 from tests.trip import LOW_LATENCY, Trip, caught, make_dispatcher
 
 
-def _too_large(env, max_tokens, top_k, hidden, max_recv_rows):
-    options = {"max_tokens_per_rank": max_tokens, "max_recv_rows": max_recv_rows}
-    with torch.device(env.device):
-        x, weights = torch.zeros(0, hidden, dtype=torch.bfloat16), torch.zeros(0, top_k)
-    dispatcher = make_dispatcher(env, LOW_LATENCY, **options)
-    error = caught(lambda: dispatcher.dispatch(x, weights.long(), weights))
-    return error, Trip(env, LOW_LATENCY).run().result()
-
-
+@on_ranks(4)
 @on_rows(
     "sizes least_bytes",
     row(ONE_NODE, (2**20, 2, 2**27, None), 2**48, id="everything"),
     row("peer", (2**20, 2, 2**20, 16), 2**41, id="window"),
     row("peer", (16, 2, 2**14, 2**26), 2**41, id="rows"),
 )
-def test_a_size_that_cannot_fit_is_refused_at_once_with_its_bytes(ranks, sizes, least_bytes):
-    errors, afterwards = zip(*ranks.run(_too_large, 4, *sizes), strict=True)
-    numbers = re.findall(r"([\d,]+) bytes", errors[0].message)
-    assert max(int(number.replace(",", "")) for number in numbers) >= least_bytes, errors[0]
-    World(LOW_LATENCY, 4).compare(afterwards)
-    assert_same_error(errors, ep.CapacityExceeded, ["max_tokens_per_rank"])
+def test_a_size_that_cannot_fit_is_refused_at_once_with_its_bytes(env, sizes, least_bytes):
+    max_tokens, top_k, hidden, max_recv_rows = sizes
+    options = {"max_tokens_per_rank": max_tokens, "max_recv_rows": max_recv_rows}
+    with torch.device(env.device):
+        x, weights = torch.zeros(0, hidden, dtype=torch.bfloat16), torch.zeros(0, top_k)
+    dispatcher = make_dispatcher(env, LOW_LATENCY, **options)
+    error = caught(lambda: dispatcher.dispatch(x, weights.long(), weights))
+    judge_error(env, error, ep.CapacityExceeded, "max_tokens_per_rank")
+    judge(env, Trip(env, LOW_LATENCY).run())
+    numbers = re.findall(r"([\d,]+) bytes", error.message)
+    assert max(int(number.replace(",", "")) for number in numbers) >= least_bytes, error
 
 
 @torch.no_grad()

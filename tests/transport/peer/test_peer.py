@@ -12,63 +12,48 @@ import torch
 
 import ep_layers as ep
 from ep_layers import kernels
-from tests.backends import on
+from tests.backends import on, on_ranks
 from tests.dispatcher.mistakes import assert_same_error
 from tests.reference import Case, World
 from tests.transport.scenarios import fresh_trip
 from tests.trip import Trip, caught, make_dispatcher, modes, recorded_log
 
 
-def _visits(env, case):
+@on_ranks([3, 8], "peer")
+def test_movers_take_each_token_once_and_their_peers_in_turn(env):
+    case = Case(tokens=(40, 70, 0, 9), top_k=4, routing="holes")
     trip = Trip(env, case).dispatch()
     trip.dispatcher.check()
     plan = trip.got.plan  # PlanState::num_visits and Visit are in csrc/common/layout.cuh
     visits = plan.lists[: 4 * int(plan.state[3])].view(-1, 4).tolist()
-    return [(source & 0xFF, token) for token, _, _, source in visits]
+    world, queues = World(case, env.num_ranks), []
+    for source in [(env.rank + 1 + turn) % env.num_ranks for turn in range(env.num_ranks)]:
+        comes_here = (world.ids[source] // case.local_experts == env.rank).any(dim=1)
+        queues.append([(source, token) for token in comes_here.nonzero().flatten().tolist()])
+    rounds = itertools.zip_longest(*queues)
+    expected = [visit for visit in itertools.chain(*rounds) if visit is not None]
+    assert [(source & 0xFF, token) for token, _, _, source in visits] == expected
 
 
-@on("peer")
-@pytest.mark.parametrize("num_ranks", [3, 8])
-def test_movers_take_each_token_once_and_their_peers_in_turn(ranks, num_ranks):
-    case = Case(tokens=(40, 70, 0, 9), top_k=4, routing="holes")
-    world = World(case, num_ranks)
-    for rank, visits in enumerate(ranks.run(_visits, num_ranks, case)):
-        queues = []
-        for source in [(rank + 1 + turn) % num_ranks for turn in range(num_ranks)]:
-            comes_here = (world.ids[source] // case.local_experts == rank).any(dim=1)
-            queues.append([(source, token) for token in comes_here.nonzero().flatten().tolist()])
-        rounds = itertools.zip_longest(*queues)
-        assert visits == [visit for visit in itertools.chain(*rounds) if visit is not None]
-
-
-def _redispatch(env, case):
-    trip = Trip(env, case, backward=False).dispatch()
-    return trip.got.tokens, ep.autograd.redispatch(trip.inputs["x"], trip.got.plan)()
-
-
+@on_ranks(4)
 @modes("dynamic low_latency", on="peer")
-def test_a_saved_plan_sends_rows_to_the_same_places(ranks, case):
-    for tokens, again in ranks.run(_redispatch, 4, case.but(routing="holes", alignment=8)):
-        assert torch.equal(tokens, again)
+def test_a_saved_plan_sends_rows_to_the_same_places(env, case):
+    trip = Trip(env, case.but(routing="holes", alignment=8), backward=False).dispatch()
+    assert torch.equal(trip.got.tokens, ep.autograd.redispatch(trip.inputs["x"], trip.got.plan)())
 
 
-def _window_sizes(env, case):
+@on_ranks(8, "peer")
+def test_layers_share_one_window_of_at_most_600_mib_and_the_last_frees_it(env):
+    case = Case(tokens=2, hidden=7168, top_k=8, local_experts=32)
     group, sizes = env.fresh_group(), []
     with contextlib.ExitStack() as stack:
         for routing in ("distinct", "first_two", "distinct"):
             layer = make_dispatcher(env, case, ep_group=group, max_tokens_per_rank=4096)
             Trip(env, case.but(routing=routing), stack.enter_context(layer)).run().result()
             sizes.append(layer.window_bytes)
-    return sizes, layer.window_bytes
-
-
-@on("peer")
-def test_layers_share_one_window_of_at_most_600_mib_and_the_last_frees_it(ranks):
-    case = Case(tokens=2, hidden=7168, top_k=8, local_experts=32)
-    for sizes, after_closing in ranks.run(_window_sizes, 8, case):
-        assert len(set(sizes)) == 1
-        assert 4096 * 7168 * 2 <= sizes[0] <= 600 << 20
-        assert after_closing == 0
+    assert len(set(sizes)) == 1
+    assert 4096 * 7168 * 2 <= sizes[0] <= 600 << 20
+    assert layer.window_bytes == 0
 
 
 OBSTACLES = {

@@ -21,9 +21,10 @@ from ep_layers.transport.group.state import group_of
 from ep_layers.transport.nvshmem import symmetric_heap
 from ep_layers.transport.peer import channel, inflight, window
 from ep_layers.transport.peer.base import MappedTransport
-from tests.backends import on
+from tests.backends import on, on_ranks
+from tests.dispatcher.judging import judge, judge_error, judge_results
 from tests.reference import Case, World
-from tests.transport.scenarios import impatient_trip
+from tests.transport.scenarios import fresh_trip, impatient_trip
 from tests.trip import (
     EVERY_MODE,
     LOW_LATENCY,
@@ -69,34 +70,26 @@ def _memory_ends_after(limit):
         yield failed
 
 
-def _fail_each_allocation(env, case):
+@on_ranks(3)
+@modes(EVERY_MODE, on="peer")
+def test_whichever_allocation_fails_on_one_rank_all_raise_once_and_go_on(env, case):
     trip = Trip(env, case.but(strides="wide_rows"))
     _train(trip)
-    outcomes = []
+    places = set()
     for limit in range(40):
         with _memory_ends_after(limit if env.rank == ODD else math.inf) as failed:
             error = caught(lambda: _train(trip), trip.dispatcher.check)
-        outcomes.append((env.gather(failed[:1])[ODD], error))
-        if not outcomes[-1][0]:
+        if not (first := env.gather(failed[:1])[ODD]):
             break
-    return outcomes, trip.run().result()
+        judge_error(env, error, ep.CapacityExceeded, f"rank {ODD}")
+        places.update(first)
+    assert (error, places) == (None, {"new", "_copy", "_weight_grad"})
+    judge(env, trip.run())
 
 
-@modes(EVERY_MODE, on="peer")
-def test_whichever_allocation_fails_on_one_rank_all_raise_once_and_go_on(ranks, case):
-    outcomes, results = zip(*ranks.run(_fail_each_allocation, 3, case), strict=True)
-    assert outcomes == (outcomes[0],) * 3
-    *failures, last = outcomes[0]
-    assert last == ([], None)
-    assert {place for (place,), _ in failures} == {"new", "_copy", "_weight_grad"}
-    for _, error in failures:
-        assert error.kind is ep.CapacityExceeded
-        assert f"rank {ODD}" in error.message
-    World(case, 3).compare(results)
-
-
-def _fail_where_no_rank_waits(env):
-    trip = Trip(env, STATIC, make_dispatcher(env, STATIC, ep_group=env.fresh_group())).run()
+@on_ranks(2, "peer")
+def test_a_single_rank_and_a_capture_raise_the_allocators_own_error(env):
+    trip = fresh_trip(env, STATIC).run()
     alone = Trip(env, Case(), make_dispatcher(env, Case(), ep_group=None)).run()
     trip.dispatcher.check()
     with _memory_ends_after(3), pytest.raises(torch.OutOfMemoryError):  # between its launches
@@ -106,17 +99,13 @@ def _fail_where_no_rank_waits(env):
             trip.inputs["grad_y"].clone()  # an empty graph draws a warning
             with _memory_ends_after(0), pytest.raises(torch.OutOfMemoryError):
                 trip.dispatch()
-    return trip.run().result(), alone.run().result()
+    judge(env, trip.run())
+    World(Case(), 1).compare([alone.run().result()])
 
 
-@on("peer")
-def test_a_single_rank_and_a_capture_raise_the_allocators_own_error(ranks):
-    together, alone = zip(*ranks.run(_fail_where_no_rank_waits, 2), strict=True)
-    World(STATIC, 2).compare(together)
-    World(Case(), 1).compare(alone[:1])
-
-
-def _dispatch_under_a_cap(env, static):
+@on_ranks(2, "peer")
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+def test_a_dispatch_alone_tells_all_that_the_allocator_had_no_room_for_its_rows(env, static):
     tokens, limits = 4096, {"max_tokens_per_rank": 4096, "max_recv_rows": 8192}
     x = torch.ones(tokens, 4096, device=env.device)  # and 128 MiB of rows
     ids, weights = torch.tensor([[0, 1]] * tokens, device=env.device), x[:, :2].contiguous()
@@ -131,34 +120,20 @@ def _dispatch_under_a_cap(env, static):
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
         got = dispatcher.dispatch(x, ids, weights)
-        return error, bool((dispatcher.combine(got.tokens, got.plan) == 2).all())
+        assert (dispatcher.combine(got.tokens, got.plan) == 2).all()
+    assert error.kind is ep.CapacityExceeded and f"rank {ODD}" in error.message
 
 
-@on("peer")
-@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
-def test_a_dispatch_alone_tells_all_that_the_allocator_had_no_room_for_its_rows(ranks, static):
-    for error, is_right in ranks.run(_dispatch_under_a_cap, 2, static):
-        assert error.kind is ep.CapacityExceeded
-        assert f"rank {ODD}" in error.message
-        assert is_right
-
-
-def _no_room_to_grow(env, case):
-    trip = Trip(env, case, make_dispatcher(env, case, ep_group=env.fresh_group())).run()
+@on_ranks(2)
+@modes("dynamic low_latency", on="peer")
+def test_a_window_that_cannot_grow_on_one_rank_stays_usable_on_all(env, case):
+    trip = fresh_trip(env, case).run()
     native, wide = kernels.extension(), torch.ones(len(trip.got.tokens), 1 << 16, device=env.device)
     full = mock.patch.object(native, "Mapping", side_effect=native.OutOfMemory("cuMemCreate"))
     with full if env.rank == ODD else contextlib.nullcontext():
         error = caught(lambda: trip.call_combine(wide, trip.got.plan))
-    return error, trip.run().result()
-
-
-@modes("dynamic low_latency", on="peer")
-def test_a_window_that_cannot_grow_on_one_rank_stays_usable_on_all(ranks, case):
-    errors, results = zip(*ranks.run(_no_room_to_grow, 2, case), strict=True)
-    assert errors[0] == errors[1]
-    assert errors[0].kind is ep.CapacityExceeded
-    assert f"rank {ODD} has no GPU memory for a window" in errors[0].message
-    World(case, 2).compare(results)
+    judge_error(env, error, ep.CapacityExceeded, f"rank {ODD} has no GPU memory for a window")
+    judge(env, trip.run())
 
 
 class _FailsOnGivingUp:
@@ -180,7 +155,9 @@ class _FailsOnGivingUp:
     has_recovered = False
 
 
-def _lose_a_host(env, case):
+@on_ranks(2)
+@modes("dynamic low_latency", on="peer")
+def test_a_gpu_that_fails_after_giving_up_does_not_hide_the_missing_rank(env, case):
     trip, error = impatient_trip(env, case, env.fresh_group(), 0.1), None
     if env.rank != ODD:
         own = trip.dispatcher._connection.transport._channel
@@ -190,13 +167,7 @@ def _lose_a_host(env, case):
         finally:
             launcher.has_recovered = True
     env.barrier()
-    return error
-
-
-@modes("dynamic low_latency", on="peer")
-def test_a_gpu_that_fails_after_giving_up_does_not_hide_the_missing_rank(ranks, case):
-    error, _ = ranks.run(_lose_a_host, 2, case)
-    assert (error.kind, error.ranks) == (ep.PeerTimeout, [ODD])
+    assert env.rank == ODD or (error.kind, error.ranks) == (ep.PeerTimeout, [ODD])
 
 
 def _use_and_destroy(env, _, number):
@@ -255,7 +226,9 @@ def test_gpu_memory_pinned_memory_and_streams_stay_flat(ranks, step, times):
         assert num_new_streams == 0
 
 
-def _from_new_threads(env):
+@on_ranks(2, "cpu peer")
+def test_a_thread_that_has_no_context_can_check_and_close_and_makes_none_on_gpu_0(env):
+    """Only where each rank has a GPU of its own can a stray context be told from the rank's."""
     cases, group = (STATIC, LOW_LATENCY), env.fresh_group()
     trips = [Trip(env, c, make_dispatcher(env, c, ep_group=group), backward=False) for c in cases]
     had_context, calls = env.uses_kernels and torch._C._cuda_hasPrimaryContext(0), []
@@ -272,13 +245,8 @@ def _from_new_threads(env):
     windows = [trip.dispatcher.window_bytes for trip in trips]
     del trip
     first_in_a_thread(lambda: (trips.clear(), gc.collect()))
-    return calls, windows, env.uses_kernels and torch._C._cuda_hasPrimaryContext(0) != had_context
-
-
-@on("cpu peer")
-def test_a_thread_that_has_no_context_can_check_and_close_and_makes_none_on_gpu_0(ranks):
-    """Only where each rank has a GPU of its own can a stray context be told from the rank's."""
-    assert ranks.run(_from_new_threads, 2) == [([1, 1], [0, 0], False)] * 2
+    assert (calls, windows) == ([1, 1], [0, 0])
+    assert not env.uses_kernels or torch._C._cuda_hasPrimaryContext(0) == had_context
 
 
 def _close_and_exit(env, case):
@@ -300,7 +268,8 @@ def test_a_rank_that_closes_and_exits_first_still_serves_a_late_peer(ranks):
     assert late.value == []
 
 
-def _replay_and_destroy(env):
+@on_ranks(2, "peer")
+def test_leaving_waits_for_a_replay_on_any_stream(env):
     group, stream = env.fresh_group(), torch.cuda.Stream()
     captured = Captured(env, STATIC, make_dispatcher(env, STATIC, ep_group=group))
     env.barrier()
@@ -308,14 +277,8 @@ def _replay_and_destroy(env):
     with torch.cuda.stream(stream):
         captured.graph.replay()
     dist.destroy_process_group(group)
-    return stream.query(), captured.trip.tensors()
-
-
-@on("peer")
-def test_leaving_waits_for_a_replay_on_any_stream(ranks):
-    finished, results = zip(*ranks.run(_replay_and_destroy, 2), strict=True)
-    assert finished == (True, True)
-    World(STATIC, 2).compare(results)
+    assert stream.query()
+    judge_results(env, [STATIC], [captured.trip.tensors()])
 
 
 def test_a_socket_that_takes_no_more_connections_fails_the_sender():
