@@ -53,7 +53,8 @@ def dispatch_request(
     if error := _dispatch_error(connection, x, topk_idx, weights):
         return _refused(connection, header, error)
     request = connection.remember(key, header)
-    request.reads_spare_rows = site is None or site.reads_spare_rows
+    if site is not None:
+        request.reader = site.reader
     return request
 
 

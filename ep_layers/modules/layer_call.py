@@ -25,6 +25,7 @@ from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.experts.recompute import run_without_keeping_rows
 from ep_layers.modules.selective_checkpoint import SavedTransfer
 from ep_layers.plan import Dispatched, Plan
+from ep_layers.transport.base import Reader
 from ep_layers.transport.caller import CallSite
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class LayerCall:
         recompute_dispatch: bool = False,
     ) -> None:
         if isinstance(experts, Experts):
-            site = CallSite(site.caller, site.options, reads_spare_rows=False)
+            site = CallSite(site.caller, site.options, Reader.OWN_EXPERTS)
         self._dispatcher, self._site, self._x = dispatcher, site, x
         self._experts = experts
         self._experts_forward = experts if experts_forward is None else experts_forward
@@ -222,10 +223,11 @@ class LayerCall:
         site, dispatcher, (tokens, topk_idx, topk_weights) = self._site, self._dispatcher, chunk
         if self.error is not None:
             return start_refused_dispatch(site, dispatcher, self.error, tokens, topk_weights)
-        if overlap and not self._gathers:
+        if self._gathers:  # nothing travels, so it can wait until the experts are next
+            return lambda: gather.sort_routes(site, dispatcher, tokens, topk_idx, topk_weights)
+        if overlap:
             return start_dispatch_from(site, dispatcher, tokens, topk_idx, topk_weights)
-        send = gather.sort_routes if self._gathers else dispatch_from
-        got = send(site, dispatcher, tokens, topk_idx, topk_weights)
+        got = dispatch_from(site, dispatcher, tokens, topk_idx, topk_weights)
         return lambda: got
 
     def _send_back(self, output: ExpertOutput, overlap: bool) -> Callable[[], Tensor]:

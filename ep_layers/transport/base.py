@@ -1,6 +1,7 @@
 """The interface that every transport offers."""
 
 import abc
+import enum
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -71,6 +72,16 @@ class Options:
         return FP8 | rounding | (0 if self.dequantize else STAYS_FP8)
 
 
+class Reader(enum.IntEnum):
+    """What reads a dispatch's rows, and so what the dispatch may leave out."""
+
+    ANY = 0
+    OWN_EXPERTS = 1  # they never use the spare rows, which therefore need not be zero
+    # The same on one rank, and they call `confirm`. N may then be T·K, so that the host need not
+    # wait before it launches them.
+    GATHERING_EXPERTS = 2
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Request:
     """A checked call. Calls of one shape share one, so a transport can cache what it derives."""
@@ -78,15 +89,15 @@ class Request:
     options: Options
     header: Header
     stats: TransferStats
-    reads_spare_rows: bool = True  # of a dispatch, as its CallSite says
+    reader: Reader = Reader.ANY
 
     @property
     def zeroes_tail(self) -> bool:
         """Whether the spare rows of this dispatch's plan must be zero where gradients are taken."""
-        return self.reads_spare_rows or torch.is_anomaly_enabled()  # which reads every gradient
+        return self.reader == Reader.ANY or torch.is_anomaly_enabled()  # it reads all gradients
 
     def with_header(self, header: Header) -> "Request":
-        return Request(self.options, header, self.stats, self.reads_spare_rows)
+        return Request(self.options, header, self.stats, self.reader)
 
     def refused(self, error: EPError, *, raised: bool = False) -> "Request":
         return self.with_header(self.header.refused(error, raised=raised))
@@ -161,6 +172,13 @@ class Transport(abc.ABC, Generic[P]):
         self, request: Request, inputs: DispatchInputs | None, blocking: bool
     ) -> Callable[[], Dispatched]:
         """Plan and send."""
+
+    def confirm(self, got: Dispatched) -> Tensor | None:
+        """The counts on the CPU, unless shapes are static. No other operation may come between.
+
+        A dispatch for `Reader.GATHERING_EXPERTS` may leave its wait and its errors to this.
+        """
+        return got.tokens_per_expert_cpu
 
     @abc.abstractmethod
     def redispatch(

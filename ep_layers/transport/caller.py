@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ep_layers.errors import RankMismatch
+from ep_layers.transport.base import Reader
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.group.state import GroupState, group_of
 from ep_layers.transport.header import SAME_ORDER, find_mismatch
@@ -35,7 +36,7 @@ class CallSite(NamedTuple):
 
     caller: "Caller"
     options: tuple[tuple[str, object], ...]
-    reads_spare_rows: bool = True  # whether its experts may read the rows past the last segment
+    reader: Reader = Reader.ANY
 
 
 class Place(NamedTuple):

@@ -7,7 +7,6 @@ import torch
 import triton
 from triton.runtime import interpreter
 
-import ep_layers as ep
 from ep_layers.kernels.experts import portable
 from ep_layers.modules.experts import fused
 from tests.modules.experts.gathering import check_gather
@@ -67,14 +66,14 @@ def main():
         with mock.patch.object(fused, "_LONG_SEGMENT", 10):
             Problem([3, 40, 2], 16, 8, **ON_CPU).check_fused("portable")
             check_chunks(Problem([3, 40, 2], 16, 8, **ON_CPU), fused=True)
-            check_gather(ep.EPMoELayer(24, 8, 2, 2, **ON_CPU), 21)
+            check_gather((24, 8, 2, 2), 21, **ON_CPU)
         check_chunks(Problem([5, 0, 0, 3, 0], 24, 8, spare=2, **ON_CPU), fused=True)
         with torch.autograd.set_detect_anomaly(True):
             nothing = Problem([0, 0], 16, 8, spare=4, **ON_CPU)
             nothing.errors(nothing.run(fused=True))
         static = {"max_tokens_per_rank": 21, "max_recv_rows": 50, "linear_bias": True}
         for options, num_tokens in (static, 21), ({"num_chunks": 2}, 5), ({}, 0):
-            check_gather(ep.EPMoELayer(40, 16, 3, 2, **options, **ON_CPU), num_tokens)
+            check_gather((40, 16, 3, 2), num_tokens, **options, **ON_CPU)
     Problem([130, 3], 72, 136, **ON_CPU).check_fused("portable")
     Problem([2, *[0] * 128, 9], 8, 8, **ON_CPU).check_fused("portable")
 

@@ -3,9 +3,9 @@
 // The sums are rounded, as a GEMM of its own would round them, which frees the accumulator at once.
 // Half of them go to the warp's staging memory, and the other half wait in registers for their
 // turn. A lane reads staging back as eight adjacent columns, so that it uses global memory 16 bytes
-// at a time. Nothing here involves another warp.
+// at a time. Only a transposed result involves other warps, those of the same warpgroup.
 //
-// A piece should take less time than the other warpgroup's MMAs for one step. So `begin` works out
+// A piece should take less time than the MMAs of one step. So `locate` works out
 // each lane's addresses and limits, and a piece only moves them on.
 #pragma once
 
@@ -17,22 +17,27 @@ namespace ep::experts {
 template <typename T, Gemm kGemm>
 class Epilogue {
  public:
+  static constexpr int kRowsPerPiece = kGemm == kDownBackward ? 1 : kGemm == kUp ? 2 : 4;
+  static constexpr int kPieces = 16 / kRowsPerPiece;
+
   __device__ Epilogue(const Problem& problem, int warp)
-      : problem_(problem), staging_(staging_of(warp)) {}
+      : problem_(problem), warp_(warp), staging_(staging_of(warp)) {}
 
   __device__ bool is_pending() const { return piece_ < num_pieces_; }
 
-  // Takes over the sums whose first row is `top`. The last tile's pieces must all have run.
-  __device__ __forceinline__ void begin(const Accumulator& sums, Tile<kGemm> tile, int top) {
+  // Prepares for a tile's sums. The last tile's pieces must all have run.
+  __device__ __forceinline__ void locate(Tile<kGemm> tile) {
     const int lane = lane_idx(), width = problem_.width;
-    const int num_rows = min(tile.bottom(problem_) - top, 16);
+    const int top = tile.top(warp_ / 4) + (kTransposes ? 0 : warp_ % 4 * 16);
+    const int num_rows = min(tile.bottom(problem_) - top, kTransposes ? kBox : 16);
     piece_ = 0;
-    num_pieces_ = kTransposes && num_rows > 0 ? kPieces : ceil_div(num_rows, kRowsPerPiece);
+    num_pieces_ = kTransposes ? kPieces : ceil_div(num_rows, kRowsPerPiece);
     if (has_weights() && lane < num_rows) weight_ = problem_.weights[top + lane];
 
     // This lane's first row and column of the sums.
-    const int row = kTransposes ? lane % 2 * 8 : lane / kLanesPerRow;
-    const int column = tile.column(problem_) + (kTransposes ? lane / 2 : lane % kLanesPerRow * 8);
+    const int row = kTransposes ? lane % 8 * 8 : lane / kLanesPerRow;
+    const int column =
+        tile.column(problem_) + (kTransposes ? first_transposed() : lane % kLanesPerRow * 8);
     const int64_t expert = tile.expert;
     if constexpr (kTransposes) {
       out_ = at(problem_.out, expert * width + column, problem_.a_columns, top + row);
@@ -46,8 +51,10 @@ class Epilogue {
     bias_ = expert * (kGemm == kUp ? pre_width() : width) + column;
     has_second_half_ = column + second_half(problem_) < pre_width();
     share_ = problem_.shares + int64_t{tile.column_tile()} * problem_.num_rows + top;
+    if (kGemm == kDownBackward) load_pre(0);
+  }
 
-    if (kGemm == kDownBackward) load_pre();
+  __device__ __forceinline__ void take(const Accumulator& sums) {
     round_half<0>(sums);
     stage();
     round_half<1>(sums);
@@ -65,24 +72,17 @@ class Epilogue {
     ++piece_;
   }
 
-  // Brings the pre-activations that the tile's pieces will read into the L2 cache.
-  __device__ void prefetch(Tile<kGemm> tile, int top) const {
-    const int row = top + lane_idx() / 2, part = lane_idx() % 2;
-    if (kGemm != kDownBackward || row >= tile.end || (part && !is_gated(problem_))) return;
-    const int first = tile.column(problem_), last = min(first + kTileColumns, problem_.width);
-    const T* source = at(problem_.pre, row, pre_width(), part * problem_.width);
-#pragma unroll 1
-    for (int column = first; column < last; column += 64) prefetch_to_l2(source + column);
-  }
-
  private:
   static constexpr bool kTransposes = kGemm == kTransposedWeightGrad;
-  static constexpr int kRowsPerPiece = kGemm == kDownBackward ? 1 : kGemm == kUp ? 2 : 4;
-  static constexpr int kPieces = 16 / kRowsPerPiece;
   static constexpr int kLanesPerRow = kGemm == kUp ? 16 : 32;
-  // Transposed, staging has a plane for rows 0 to 7 and one for the rest, on different banks.
-  static constexpr int kPlaneBytes = 128 * 16 + 64;
-  static_assert(2 * kPlaneBytes <= kStagingBytes);
+
+  // Transposed, the warpgroup's staging has a plane for each eight rows, on banks of its own. A
+  // plane has 16 bytes for each of 128 columns. Eight lanes read one column from all planes.
+  __device__ uint32_t plane(int number) const {
+    static_assert(128 * 16 * 2 + 8 * 16 <= kStagingBytes);
+    return staging_of(warp_ / 4 * 4 + number / 2) + number % 2 * 128 * 16 + number * 16;
+  }
+  __device__ int first_transposed() const { return warp_ % 4 * 4 + lane_idx() / 8; }
 
   __device__ static T* at(void* matrix, int64_t row, int width, int column) {
     return static_cast<T*>(matrix) + row * width + column;
@@ -110,21 +110,22 @@ class Epilogue {
 
   __device__ __forceinline__ void stage() {
     const uint32_t lane = lane_idx(), row = lane % 8, matrix = lane / 8;
-    const uint32_t first = kTransposes ? matrix % 2 * kPlaneBytes + (matrix / 2 * 8 + row) * 16
-                                       : row * kStagingPitch + matrix * 16;
-    __syncwarp();
+    const uint32_t first = kTransposes
+                               ? plane(warp_ % 4 * 2 + matrix % 2) + (matrix / 2 * 8 + row) * 16
+                               : staging_ + row * kStagingPitch + matrix * 16;
+    kTransposes ? warpgroup_sync(1 + warp_ / 4) : __syncwarp();
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      store_matrices<kTransposes>(staging_ + first + i * (kTransposes ? 256 : 64), held_ + 4 * i);
+      store_matrices<kTransposes>(first + i * (kTransposes ? 256 : 64), held_ + 4 * i);
     }
-    __syncwarp();
-    staged_ =
-        staging_ + (kTransposes ? lane % 2 * kPlaneBytes + lane / 2 * 16
-                                : lane / kLanesPerRow * kStagingPitch + lane % kLanesPerRow * 16);
+    kTransposes ? warpgroup_sync(1 + warp_ / 4) : __syncwarp();
+    staged_ = kTransposes
+                  ? plane(lane % 8) + first_transposed() * 16
+                  : staging_ + lane / kLanesPerRow * kStagingPitch + lane % kLanesPerRow * 16;
   }
 
-  // A vector comes from each of four rows. Transposed, a column of the sums is 32 bytes of a row of
-  // the result, which two lanes store, so the four vectors are 16 rows of the result apart.
+  // A vector comes from each of four rows. Transposed, a column of the sums is a row of the result,
+  // and the four vectors are 16 of those apart.
   __device__ __forceinline__ void store_vectors() {
     constexpr int kApart = kTransposes ? 16 : 1;
     const int pitch = kApart * (kTransposes ? problem_.a_columns : problem_.width);
@@ -191,21 +192,28 @@ class Epilogue {
     left_ -= kRowsPerPiece;
   }
 
-  // A row's pre-activations are asked for one piece before their use.
-  __device__ __forceinline__ void load_pre() {
-    const T* source = static_cast<const T*>(problem_.pre) + pre_;
-    load_if(left_ > 0, source, gates_);
-    load_if(left_ > 0, source + (pre_width() - problem_.width), ups_);
+  // A row's pre-activations are asked for one piece before their use, and brought into the L2
+  // cache two pieces before that.
+  __device__ __forceinline__ void load_pre(int rows_ahead) {
+    const T* source = static_cast<const T*>(problem_.pre) + pre_ + rows_ahead * pre_width();
+    load_if(left_ > rows_ahead, source, gates_);
+    load_if(left_ > rows_ahead, source + (pre_width() - problem_.width), ups_);
+    if (rows_ahead > 0 && left_ > 3 && lane_idx() % 8 == 0) {
+      prefetch_to_l2(source + 2 * pre_width());
+      prefetch_to_l2(source + 3 * pre_width() - problem_.width);
+    }
   }
 
   __device__ __forceinline__ void differentiate_row() {
     const uint4 staged_grads = load_shared(staged_);
     const float weight = weight_of(0);
     const bool has_columns = left_ > 0;
+    Eight<T> gates(gates_), ups(ups_);
+    load_pre(1);
     float share = 0;
     uint4 hidden_vector, gate_vector, up_vector;
     with_activation(problem_.activation, [&](auto activation) {
-      Eight<T> grads(staged_grads), gates(gates_), ups(ups_), hidden;
+      Eight<T> grads(staged_grads), hidden;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const Activated result = activate<activation.value>(gates[i], ups[i]);
@@ -221,14 +229,30 @@ class Epilogue {
     store_if(has_columns && is_gated(problem_), grad_pre, gate_vector);
     store_if(has_columns, grad_pre + (pre_width() - problem_.width), up_vector);
     next_rows();
-    load_pre();
-    if (!has_columns) share = 0;
+    // The lanes' shares take the place of the row in staging, until its half is done.
+    __syncwarp();
+    store_shared(staging_ + piece_ % 8 * kStagingPitch + lane_idx() * 4, has_columns ? share : 0);
+    if (piece_ % 8 == 7 || piece_ == num_pieces_ - 1) sum_shares();
+  }
+
+  // Four lanes take a row.
+  __device__ __forceinline__ void sum_shares() {
+    __syncwarp();
+    const int row = lane_idx() / 4;
+    float sum = 0;
 #pragma unroll
-    for (int step = 16; step > 0; step /= 2) share += __shfl_xor_sync(kAllLanes, share, step);
-    if (lane_idx() == 0) share_[piece_] = share;
+    for (int i = 0; i < 2; ++i) {
+      const uint4 four = load_shared(staging_ + row * kStagingPitch + lane_idx() % 4 * 32 + i * 16);
+      sum += (__uint_as_float(four.x) + __uint_as_float(four.y)) +
+             (__uint_as_float(four.z) + __uint_as_float(four.w));
+    }
+    sum += __shfl_xor_sync(kAllLanes, sum, 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    if (lane_idx() % 4 == 0 && row <= piece_ % 8) share_[piece_ / 8 * 8 + row] = sum;
   }
 
   const Problem& problem_;
+  const int warp_;
   const uint32_t staging_;
   int piece_ = 0, num_pieces_ = 0;
   uint32_t held_[32] = {};

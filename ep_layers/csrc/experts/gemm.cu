@@ -30,43 +30,48 @@ __device__ __forceinline__ void start_step(Accumulator& sums, Stage stage, int b
 
 template <typename T, Gemm kGemm>
 __device__ __forceinline__ void run_multiplier(const Problem& problem, int warp) {
-  constexpr int kPrefetchLead = 3;  // steps before a tile's end
   const int box = warp / 4;
   Epilogue<T, kGemm> epilogue(problem, warp);
   TileQueue<kGemm> queue;
   Stage stage;
   Accumulator sums;
+  Tile<kGemm> tile = queue.take();
   while (true) {
-    const Tile<kGemm> tile = queue.take();
     const int num_steps = tile.expert < 0 ? 0 : tile.num_steps(problem);
-    const int top = tile.top(box) + warp % 4 * 16;
     if (num_steps > 0 && tile.top(box) < tile.bottom(problem)) {
+      // The pieces are spread over the steps, or their accesses would hold up the operands' loads.
+      const int span = max(num_steps - 1, epilogue.kPieces);
+      int credit = 0;
 #pragma unroll 1
       for (int step = 0; step < num_steps; ++step, stage.advance()) {
         stage.wait_until_full();
         start_step<T, kGemm>(sums, stage, box, step > 0);
         wait_for_earlier_mmas();
-        if (step > 0) stage.release_previous();
-        if (epilogue.is_pending()) epilogue.run_piece();
-        if (step == num_steps - kPrefetchLead) epilogue.prefetch(tile, top);
+        stage.release_previous(step > 0);
+        if ((credit += epilogue.kPieces) >= span) {
+          credit -= span;
+          if (epilogue.is_pending()) epilogue.run_piece();
+        }
       }
+      while (epilogue.is_pending()) epilogue.run_piece();
+      epilogue.locate(tile);
+      tile = queue.take();
       wait_for_all_mmas(sums);
       stage.release_previous();
-      while (epilogue.is_pending()) epilogue.run_piece();
-      epilogue.begin(sums, tile, top);
+      epilogue.take(sums);
     } else {
       // This warpgroup has no rows. It passes the stages on, and finishes its last tile meanwhile.
 #pragma unroll 1
-      for (int step = 0; step < num_steps || epilogue.is_pending(); ++step) {
-        if (step < num_steps) {
-          stage.wait_until_full();
-          __syncwarp();
-          stage.advance();
-          stage.release_previous();
-        }
+      for (int step = 0; step < num_steps; ++step) {
+        stage.wait_until_full();
+        __syncwarp();
+        stage.advance();
+        stage.release_previous();
         if (epilogue.is_pending()) epilogue.run_piece();
       }
-      if (num_steps == 0) return;
+      while (epilogue.is_pending()) epilogue.run_piece();
+      if (num_steps == 0) break;
+      tile = queue.take();
     }
   }
 }
@@ -76,13 +81,13 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
   const int warp = uniform(warp_idx());
   init_barriers(args.problem.row_index != nullptr);
   // Both roles end in cluster_sync: a block must outlive what the others send to it.
-  if (warp < kLoaderThreads / 32) {
+  if (warp < kLoaderWarps) {
     shrink_registers<56>();
     run_loader<kGemm>(args, warp);
     cluster_sync();
   } else {
     grow_registers<224>();
-    run_multiplier<T, kGemm>(args.problem, warp - kLoaderThreads / 32);
+    run_multiplier<T, kGemm>(args.problem, warp - kLoaderWarps);
     cluster_sync();
   }
 }

@@ -47,6 +47,11 @@ __device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// `barrier` is the warpgroup's own, and not 0.
+__device__ inline void warpgroup_sync(int barrier) {
+  asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory");
+}
+
 // The same place in another block of the cluster.
 __device__ inline uint32_t in_block(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -77,8 +82,12 @@ __device__ inline void wait_barrier_in_cluster(uint32_t barrier, uint32_t parity
 }
 
 // The barrier may be in any block of the cluster.
-__device__ inline void arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+__device__ inline void arrive(uint32_t barrier, bool condition = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+          "r"(barrier),
+      "r"(int{condition})
+      : "memory");
 }
 
 __device__ inline void arrive_expecting(uint32_t barrier, uint32_t bytes) {
@@ -111,6 +120,10 @@ __device__ inline void store_shared(uint32_t address, uint4 value) {
                : "memory");
 }
 
+__device__ inline void store_shared(uint32_t address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
 // Four 8 × 8 matrices from accumulator layout. Lane l gives the address of row l % 8 of matrix l
 // / 8.
 template <bool kTransposes>
@@ -127,11 +140,11 @@ __device__ void store_matrices(uint32_t address, const uint32_t* values) {
   }
 }
 
-// One box by TMA, at coordinates that start with the innermost. With more than one of `blocks`, it
+// One box by TMA, at coordinates that start with the innermost. With more than one of kBlocks, it
 // lands in each of them, and counts on each one's barrier.
-__device__ inline void load_box(uint32_t address, const CUtensorMap& map, int4 at, uint32_t barrier,
-                                int blocks) {
-  if (blocks == 1) {
+template <int kBlocks>
+__device__ void load_box(uint32_t address, const CUtensorMap& map, int4 at, uint32_t barrier) {
+  if constexpr (kBlocks == 1) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
         "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(address),
@@ -142,7 +155,7 @@ __device__ inline void load_box(uint32_t address, const CUtensorMap& map, int4 a
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(address),
         "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier),
-        "h"(static_cast<uint16_t>((1 << blocks) - 1))
+        "h"(static_cast<uint16_t>((1 << kBlocks) - 1))
         : "memory");
   }
 }
@@ -152,6 +165,18 @@ __device__ inline void copy_async(uint32_t address, const void* source, bool rea
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
                "r"(reads ? 16 : 0)
                : "memory");
+}
+
+// Address arithmetic that the compiler would otherwise rearrange into more instructions.
+template <typename T>
+__device__ void move_on(T*& pointer, int64_t bytes) {
+  asm volatile("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
+}
+
+template <typename T>
+__device__ T* row_of(T* first, uint32_t row, uint32_t row_bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(row_bytes));
+  return first;
 }
 
 __device__ inline void arrive_after_copies(uint32_t barrier) {

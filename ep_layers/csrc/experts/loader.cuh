@@ -1,5 +1,9 @@
-// The loading warpgroup. Its first warp draws the tiles and issues the TMA loads. The other three
-// work only where rows are gathered, which TMA cannot do.
+// The loading warpgroup, in which each warp has one job. A warp that did two would need longer for
+// a step than the MMAs do.
+//
+//   warp 0     issues the TMA loads
+//   warp 1, 2  gather the rows of a, which TMA cannot do; idle if nothing is gathered
+//   warp 3     in the cluster's first block, draws the tiles
 #pragma once
 
 #include "pipeline.cuh"
@@ -11,100 +15,175 @@ __device__ inline int4 in_segment(int row, int end, int column) {
   return {column, kRaggedRows - (end - row), end, kRaggedRows};
 }
 
-// One thread's loads for one step. Each block fetches its share of b for the whole cluster.
-template <Gemm kGemm>
-__device__ void load_boxes(const GemmArgs& args, Tile<kGemm> tile, int step, Stage stage) {
+// Each block fetches its share of b for the whole cluster.
+template <Gemm kGemm, int kClusterSize>
+__device__ void load_by_tma(const GemmArgs& args) {
+  // The next tile is asked for this many steps early: enough to hide the draw, and no more, so that
+  // a busy cluster claims no tile that an idle one could begin.
+  constexpr int kLead = 4, kShare = kBoxesOfB / kClusterSize;
   const Problem& problem = args.problem;
-  const int depth = step * kBox, bottom = tile.bottom(problem);
-  const int boxes_of_a = problem.row_index ? 0 : (tile.top(0) < bottom) + (tile.top(1) < bottom);
-  arrive_expecting(stage.full(), (boxes_of_a + kBoxesOfB) * kBoxBytes);
+  const int first_box = cluster_rank() * kShare;
+  TileQueue<kGemm> queue;
+  Stage stage;
+  for (Tile<kGemm> tile; (tile = queue.take()).expert >= 0;) {
+    const int num_steps = tile.num_steps(problem), bottom = tile.bottom(problem);
+    const int tops[2] = {tile.top(0), tile.top(1)};
+    const int boxes_of_a = problem.row_index ? 0 : (tops[0] < bottom) + (tops[1] < bottom);
+    int columns[kShare];
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      columns[i] = tile.column(problem) + (first_box + i) * kBox;
+      if (kGemm == kUp && first_box + i >= 2) columns[i] += second_half(problem) - 2 * kBox;
+    }
+    const int asks_at = cluster_rank() == 0 ? max(num_steps - kLead, 0) : -1;
 #pragma unroll 1
-  for (int box = cluster_rank(); box < kBoxesOfB; box += cluster_size()) {
-    int column = tile.column(problem) + box * kBox;
-    if (kGemm == kUp && box >= 2) column += second_half(problem) - 2 * kBox;
-    const int4 at = kIsWeightGrad<kGemm> ? in_segment(tile.start + depth, tile.end, column)
-                    : kGemm == kUp || kGemm == kDown ? int4{depth, column, tile.expert, 0}
-                                                     : int4{column, depth, tile.expert, 0};
-    load_box(stage.b(box), args.b_map, at, stage.full(), cluster_size());
-  }
-#pragma unroll 1
-  for (int box = 0; box < boxes_of_a; ++box) {
-    const int4 at = kIsWeightGrad<kGemm> ? in_segment(tile.start + depth, tile.end, tile.top(box))
-                                         : in_segment(tile.top(box), tile.end, depth);
-    load_box(stage.a(box), args.a_map, at, stage.full(), 1);
+    for (int step = 0; step < num_steps; ++step, stage.advance()) {
+      const int depth = step * kBox, row = tile.start + depth;
+      stage.wait_until_empty();
+      if (elect_one()) {
+        arrive_expecting(stage.full(), (boxes_of_a + kBoxesOfB) * kBoxBytes);
+#pragma unroll
+        for (int i = 0; i < kShare; ++i) {
+          const int4 at = kIsWeightGrad<kGemm> ? in_segment(row, tile.end, columns[i])
+                          : kGemm == kUp || kGemm == kDown
+                              ? int4{depth, columns[i], tile.expert, 0}
+                              : int4{columns[i], depth, tile.expert, 0};
+          load_box<kClusterSize>(stage.b(first_box + i), args.b_map, at, stage.full());
+        }
+#pragma unroll
+        for (int box = 0; box < 2; ++box) {
+          const int4 at = kIsWeightGrad<kGemm> ? in_segment(row, tile.end, tops[box])
+                                               : in_segment(tops[box], tile.end, depth);
+          if (box < boxes_of_a) load_box<1>(stage.a(box), args.a_map, at, stage.full());
+        }
+        if (step == asks_at) queue.ask();
+      }
+      __syncwarp();
+    }
   }
 }
 
-// A warp's half of one box of a: 32 rows, whose indices its lanes hold.
-template <Gemm kGemm>
-class Gather {
- public:
-  __device__ Gather(const Problem& problem, Tile<kGemm> tile, int warp)
-      : problem_(problem), box_(warp / 2), first_(warp % 2 * 32), end_(tile.end) {
-    top_ = tile.top(box_);
-    is_needed_ = top_ < tile.bottom(problem);
-    row_ = (kIsWeightGrad<kGemm> ? tile.start : top_) + first_ + lane_idx();
-    index_ = read_index(row_);
-    if (kIsWeightGrad<kGemm>) next_index_ = read_index(row_ + kBox);
-  }
+// In both kinds of gather, eight lanes copy a row's 128 bytes into the swizzle that TMA would give
+// them, so one instruction covers four rows. Beside running MMAs, a warp issues only about one
+// arithmetic instruction in five cycles, so the loops over steps must be short.
+//
+// This is where a lane's part of rows 4i to 4i + 3 lies in a box.
+__device__ inline uint32_t place_in_box(int i) {
+  const uint32_t row = lane_idx() / 8 + i % 2 * 4;
+  return i / 2 * 1024 + row * 128 + (lane_idx() % 8 ^ row) * 16;
+}
 
-  __device__ void load(int step, Stage stage) {
-    const int index = index_;
-    if (kIsWeightGrad<kGemm>) {
-      index_ = next_index_;
-      next_index_ = read_index(row_ + (step + 2) * kBox);
-    }
-    if (is_needed_) {
-      const int part = lane_idx() % 8;
-      const int column = (kIsWeightGrad<kGemm> ? top_ : step * kBox) + part * 8;
-      const auto* source = static_cast<const uint16_t*>(problem_.a) + column;
+// A warp takes one box, whose rows are the same in every step. Past the segment's end they repeat
+// its last row, since their results are dropped.
+template <Gemm kGemm>
+__device__ void gather_same_rows(const Problem& problem, int box) {
+  constexpr int kCopies = kBox / 4;
+  const int first_column = lane_idx() % 8 * 8;
+  TileQueue<kGemm> queue;
+  Stage stage;
+  for (Tile<kGemm> tile; (tile = queue.take()).expert >= 0;) {
+    const int num_steps = tile.num_steps(problem), top = tile.top(box);
+    const uint16_t* sources[kCopies];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int row = 4 * i + lane_idx() / 8, token = __shfl_sync(kAllLanes, index, row);
-        copy_async(stage.a(box_) + (first_ + row) * 128 + (part ^ row % 8) * 16,
-                   source + int64_t{token} * problem_.a_columns,
-                   token >= 0 && column < problem_.a_columns);
+    for (int i = 0; i < kCopies; ++i) {
+      const int64_t row = problem.row_index[min(top + 4 * i + lane_idx() / 8, tile.end - 1)];
+      sources[i] =
+          static_cast<const uint16_t*>(problem.a) + (row * problem.a_columns + first_column);
+    }
+#pragma unroll 1
+    for (int step = 0; step < num_steps; ++step, stage.advance()) {
+      const bool has_columns = first_column + step * kBox < problem.a_columns;
+      stage.wait_until_empty();
+      if (top < tile.end) {
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) {
+          copy_async(stage.a(box) + place_in_box(i), sources[i], has_columns);
+        }
+      }
+      arrive_after_copies(stage.full());
+#pragma unroll
+      for (const uint16_t*& source : sources) move_on(source, 2 * kBox);
+    }
+  }
+}
+
+// In a weight gradient each step has new rows. A warp takes half of them, in both boxes.
+template <Gemm kGemm>
+__device__ void gather_new_rows(const Problem& problem, int half) {
+  constexpr int kCopies = kBox / 2 / 4, kBatch = 4;
+  TileQueue<kGemm> queue;
+  Stage stage;
+  for (Tile<kGemm> tile; (tile = queue.take()).expert >= 0;) {
+    const int num_steps = tile.num_steps(problem), column = tile.top(0) + lane_idx() % 8 * 8;
+    const uint16_t* first = static_cast<const uint16_t*>(problem.a) + column;
+    const bool has_columns[2] = {column < problem.a_columns, column + kBox < problem.a_columns};
+    int row = tile.start + half * 32 + lane_idx();
+    // An index comes back behind the rows that were asked for before it, so the indices are read a
+    // batch of steps early.
+    int later[kBatch];
+    const auto read_later = [&] {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, row += kBox) {
+        later[i] = row < tile.end ? problem.row_index[row] : -1;
+      }
+    };
+    read_later();
+#pragma unroll 1
+    for (int left = num_steps; left > 0; left -= kBatch) {
+      int indices[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) indices[i] = later[i];
+#pragma unroll 1
+      for (int step = 0; step < min(left, kBatch); ++step, stage.advance()) {
+        if (step == 0) read_later();  // any sooner, the compiler would wait for it in that copy
+        int sources[kCopies];
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) {
+          sources[i] = __shfl_sync(kAllLanes, indices[0], 4 * i + lane_idx() / 8);
+        }
+#pragma unroll
+        for (int i = 0; i + 1 < kBatch; ++i) indices[i] = indices[i + 1];
+        stage.wait_until_empty();
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) {
+          const uint16_t* source = row_of(first, sources[i], 2 * problem.a_columns);
+#pragma unroll
+          for (int box = 0; box < 2; ++box) {
+            copy_async(stage.a(box) + half * 32 * 128 + place_in_box(i), source + box * kBox,
+                       sources[i] >= 0 && has_columns[box]);
+          }
+        }
+        arrive_after_copies(stage.full());
       }
     }
-    arrive_after_copies(stage.full());
   }
+}
 
- private:
-  __device__ int read_index(int row) const {
-    return problem_.row_index && row < end_ ? problem_.row_index[row] : -1;
+template <Gemm kGemm>
+__device__ void draw_tiles(const Problem& problem) {
+  Schedule<kGemm> schedule(problem);
+  TileQueue<kGemm> queue;
+  while (true) {
+    const Tile<kGemm> tile = schedule.draw();
+    queue.post(tile);
+    if (tile.expert < 0) return;
+    queue.wait_until_asked();
   }
-
-  const Problem& problem_;
-  int box_, first_, end_, top_, row_, index_, next_index_;
-  bool is_needed_;
-};
+}
 
 template <Gemm kGemm>
 __device__ void run_loader(const GemmArgs& args, int warp) {
-  // The next tile is drawn this many steps early: enough to hide the atomic, and no more, so that
-  // a busy cluster claims no tile that an idle one could begin.
-  constexpr int kLead = 3;
-  const Problem& problem = args.problem;
-  if (warp > 0 && !problem.row_index) return;
-  const bool schedules = warp == 0 && cluster_rank() == 0;
-  Schedule<kGemm> schedule(problem);
-  TileQueue<kGemm> queue;
-  Stage stage;
-  if (schedules) schedule.draw();
-  while (true) {
-    if (schedules) queue.post(schedule.tile());
-    const Tile<kGemm> tile = queue.take();
-    if (tile.expert < 0) return;
-    const int num_steps = tile.num_steps(problem);
-    Gather<kGemm> gather(problem, tile, warp);
-#pragma unroll 1
-    for (int step = 0; step < num_steps; ++step, stage.advance()) {
-      if (schedules && step == max(num_steps - kLead, 0)) schedule.draw();
-      stage.wait_until_empty();
-      if (warp == 0 && elect_one()) load_boxes(args, tile, step, stage);
-      __syncwarp();
-      if (problem.row_index) gather.load(step, stage);
+  if (warp == 0) {
+    cluster_size() == 1 ? load_by_tma<kGemm, 1>(args) : load_by_tma<kGemm, 2>(args);
+  } else if (warp <= 2) {
+    if (!args.problem.row_index) return;
+    if constexpr (kIsWeightGrad<kGemm>) {
+      gather_new_rows<kGemm>(args.problem, warp - 1);
+    } else {
+      gather_same_rows<kGemm>(args.problem, warp - 1);
     }
+  } else if (cluster_rank() == 0) {
+    draw_tiles<kGemm>(args.problem);
   }
 }
 

@@ -9,12 +9,13 @@ constexpr int kStages = 4;
 constexpr int kBoxBytes = kBox * kBox * 2;
 constexpr int kBoxesOfB = kTileColumns / kBox;
 constexpr int kStageBytes = (2 + kBoxesOfB) * kBoxBytes;
-constexpr int kLoaderThreads = 128;
+constexpr int kLoaderWarps = 4;
+constexpr int kGatherThreads = 64;
 constexpr int kMultiplierWarps = 8;
 constexpr int kStagingPitch = 2 * kTileColumns + 16;  // the padding spreads rows over the banks
 constexpr int kStagingBytes = 8 * kStagingPitch;      // of one warp
 
-// The ring of tiles needs no barrier for its free slots. Tile n + 1 is posted once the last step of
+// The ring of tiles needs no barrier for its free slots. Tile n + 1 is posted only once a step of
 // tile n has a stage. Every tile has a step, so by then the whole cluster has begun tile
 // n - kStages, and has read the slot that is reused.
 constexpr int kTileSlots = 8;
@@ -25,6 +26,7 @@ struct Shared {
   char staging[kMultiplierWarps][kStagingBytes];
   uint4 tiles[kTileSlots];
   uint64_t posted[kTileSlots];
+  uint64_t asked[1];        // the next tile is wanted
   uint64_t full[kStages];   // this block's copy of the operands has landed
   uint64_t empty[kStages];  // no warp of the cluster still reads its copy
 };
@@ -49,9 +51,9 @@ class Stage {
   __device__ void advance() { ++count_; }
 
   // A multiplying warp tells every block of the cluster that it has read the stage before this one.
-  __device__ void release_previous() const {
-    const uint32_t barrier = EP_SHARED(empty, (count_ - 1) % kStages);
-    if (lane_idx() < cluster_size()) arrive(in_block(barrier, lane_idx()));
+  __device__ void release_previous(bool condition = true) const {
+    const uint32_t first = in_block(EP_SHARED(empty, 0), lane_idx() % 2);
+    arrive(first + (count_ - 1) % kStages * 8, condition && lane_idx() < cluster_size());
   }
 
  private:
@@ -65,7 +67,11 @@ class Stage {
 template <Gemm kGemm>
 class TileQueue {
  public:
-  // The scheduling warp calls this before each `take`. Lane r writes to block r.
+  // One thread of the cluster's first block calls this once for each tile that it takes.
+  __device__ void ask() const { arrive(EP_SHARED(asked, 0)); }
+
+  // These two are for the warp that draws. Lane r writes to block r.
+  __device__ void wait_until_asked() { wait_barrier(EP_SHARED(asked, 0), count_++ % 2); }
   __device__ void post(Tile<kGemm> tile) const {
     const uint4 words = make_uint4(tile.expert, tile.start, tile.end, tile.place);
     const int rank = lane_idx();
@@ -98,9 +104,10 @@ __device__ inline uint32_t staging_of(int warp) { return EP_SHARED(staging, warp
 // All threads call this. Afterwards any block of the cluster may use any other's barriers.
 __device__ inline void init_barriers(bool gathers) {
   const int i = threadIdx.x;
+  if (i == 0) init_barrier(EP_SHARED(asked, 0), 1);
   if (i < kTileSlots) init_barrier(EP_SHARED(posted, i), 1);
   if (i < kStages) {
-    init_barrier(EP_SHARED(full, i), gathers ? 1 + kLoaderThreads : 1);
+    init_barrier(EP_SHARED(full, i), gathers ? 1 + kGatherThreads : 1);
     init_barrier(EP_SHARED(empty, i), kMultiplierWarps * cluster_size());
   }
   fence_proxy_shared();

@@ -1,7 +1,8 @@
 // What a tile is, and the order in which clusters draw the tiles.
 //
 // A cluster's tile has 256 columns and one box of 64 rows for each of its multiplying warpgroups.
-// The boxes go to the blocks in turn, so a tile that is half full takes half the time.
+// The boxes go to the blocks in turn, so a tile that is half full takes half the time. In a weight
+// gradient a block's boxes are adjacent instead, so that one address serves both in a gather.
 #pragma once
 
 #include "gemm.h"
@@ -41,8 +42,8 @@ struct Tile {
 
   // Where this block's box 0 or 1 begins in the accumulator's rows, and where those rows end.
   __device__ int top(int box) const {
-    const int first = kIsWeightGrad<kGemm> ? (place >> 16) * 2 * kBox * cluster_size() : start;
-    return first + (box * cluster_size() + cluster_rank()) * kBox;
+    if (!kIsWeightGrad<kGemm>) return start + (box * cluster_size() + cluster_rank()) * kBox;
+    return (((place >> 16) * cluster_size() + cluster_rank()) * 2 + box) * kBox;
   }
   __device__ int bottom(const Problem& problem) const {
     return kIsWeightGrad<kGemm> ? problem.a_columns : end;
@@ -64,13 +65,8 @@ class Schedule {
  public:
   __device__ explicit Schedule(const Problem& problem) : problem_(problem) {}
 
-  // Returns at once; `tile` waits for the answer.
-  __device__ void draw() {
-    if (lane_idx() == 0) drawn_ = atomicInc(problem_.counter, 0x7fffffff);
-  }
-
-  __device__ Tile<kGemm> tile() {
-    const int number = uniform(drawn_);
+  __device__ Tile<kGemm> draw() {
+    const int number = uniform(lane_idx() == 0 ? atomicInc(problem_.counter, 0x7fffffff) : 0);
     const int column_tiles = ceil_div(problem_.width, column_pitch<kGemm>(problem_));
     uint32_t later;
     while ((later = __ballot_sync(kAllLanes, number < tiles_end_)) == 0) {
@@ -133,7 +129,7 @@ class Schedule {
   }
 
   const Problem& problem_;
-  int drawn_ = 0, window_ = -32;
+  int window_ = -32;
   int start_ = 0, end_ = 0, row_tiles_ = 0, tiles_end_ = 0;  // of this lane's expert
 };
 

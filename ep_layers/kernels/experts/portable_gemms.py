@@ -2,6 +2,8 @@
 
 Blocks draw tile numbers from a counter until none is left. One block sums each result, in a fixed
 order, so the bits do not depend on which block that is.
+
+The loops over tiles use masks and no `if`: Triton 3.6 compiles a branch there wrongly for sm_90.
 """
 
 # mypy: ignore-errors
@@ -22,8 +24,7 @@ def _aligned(size):
 def _draw(counter, num_tiles):
     """The next tile's number. Each block draws one too many, and the last resets the counter."""
     number = tl.atomic_add(counter, 1, sem="relaxed")
-    if number == num_tiles + tl.num_programs(0) - 1:
-        tl.store(counter, 0)
+    tl.store(counter, 0, number == num_tiles + tl.num_programs(0) - 1)
     return number
 
 
@@ -61,7 +62,7 @@ def _row_starts(values, row_index, rows, inside, columns):
     """Where the rows begin, as a column, and which of them exist."""
     if row_index is not None:
         rows = tl.load(row_index + rows, inside, -1)
-        inside = rows >= 0
+        inside &= rows >= 0  # an asynchronous load gives zeros, not the -1
     return values + rows.to(tl.int64)[:, None] * columns, inside[:, None]
 
 
@@ -226,24 +227,25 @@ def weight_grad_kernel(
     while number < num_experts * per_expert:
         expert = number // per_expert
         start, length = _segment(offsets, expert, num_experts)
-        if (length <= longest) & (length >= ACCUMULATES):
-            row_tile, column_tile = _place(number % per_expert, row_tiles, column_tiles)
-            down = row_tile * ROWS + tl.arange(0, ROWS)
-            across = (column_tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-            total = tl.zeros([ROWS, COLUMNS], tl.float32)
-            for done in range(0, length, DEPTH):
-                rows = start + done + tl.arange(0, DEPTH)
-                lefts, has_left = _row_starts(a, row_index, rows, rows < start + length, height)
-                rights, has_right = _row_starts(b, None, rows, rows < start + length, width)
-                left = tl.load(lefts + down[None, :], has_left & (down[None, :] < height), 0.0)
-                right = tl.load(rights + across, has_right & (across < width), 0.0)
-                total = tl.dot(left.T, right, total)
-            if GEMM == "WEIGHT_GRAD":
-                places = out + (expert.to(tl.int64) * height + down[:, None]) * width + across
-            else:
-                places = out + (expert.to(tl.int64) * width + across) * height + down[:, None]
-            inside = (down[:, None] < height) & (across < width)
-            if ACCUMULATES:
-                total += tl.load(places, inside, 0.0).to(tl.float32)
-            tl.store(places, total, inside)
+        writes = (length <= longest) & (length >= ACCUMULATES)
+        length = tl.where(writes, length, 0)
+        row_tile, column_tile = _place(number % per_expert, row_tiles, column_tiles)
+        down = row_tile * ROWS + tl.arange(0, ROWS)
+        across = (column_tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for done in range(0, length, DEPTH):
+            rows = start + done + tl.arange(0, DEPTH)
+            lefts, has_left = _row_starts(a, row_index, rows, rows < start + length, height)
+            rights, has_right = _row_starts(b, None, rows, rows < start + length, width)
+            left = tl.load(lefts + down[None, :], has_left & (down[None, :] < height), 0.0)
+            right = tl.load(rights + across, has_right & (across < width), 0.0)
+            total = tl.dot(left.T, right, total)
+        if GEMM == "WEIGHT_GRAD":
+            places = out + (expert.to(tl.int64) * height + down[:, None]) * width + across
+        else:
+            places = out + (expert.to(tl.int64) * width + across) * height + down[:, None]
+        inside = (down[:, None] < _aligned(tl.where(writes, height, 0))) & (across < width)
+        if ACCUMULATES:
+            total += tl.load(places, inside, 0.0).to(tl.float32)
+        tl.store(places, total, inside)
         number = _draw(counter, num_experts * per_expert)

@@ -23,6 +23,7 @@ from ep_layers.modules.experts.gather import Gathered
 from ep_layers.modules.experts.grouped_gemm import ALIGNMENT, clear_spare_rows
 from ep_layers.modules.experts.kernel_choice import kernels_for
 from ep_layers.plan import Dispatched
+from ep_layers.transport.base import transport_plan
 from ep_layers.transport.peer.inflight import packed
 
 _INPUTS = ("rows", "weights", *Matrices._fields)
@@ -47,6 +48,7 @@ def fused_experts(
     rows = Rows(packed(got.tokens), None if gathers is None else gathers.row_index)
     out, pre = gemms.forward(rows, got.weights, matrices, tracked)
     if gathers is not None:
+        gemms.counts = transport_plan(got.plan).transport.confirm(got)
         out = gathers.dispatcher.combine(out, got.plan)
     if not tracked:
         return (out,)
@@ -87,8 +89,9 @@ class _FusedGemms:
         if self.counts is None and got.plan.num_tokens:
             # N is then only a bound. A rank receives about as many rows as it sends.
             expected = min(num_rows, got.plan.num_tokens * got.plan.top_k)
-        kernels, offsets = kernels_for(got.tokens.device), got.offsets.contiguous()
-        self.segments = Segments(kernels, offsets, num_rows, expected / offsets.shape[0], num_sms)
+        offsets, per_expert = got.offsets.contiguous(), expected / got.offsets.shape[0]
+        kernels = kernels_for(got.tokens.device, per_expert)
+        self.segments = Segments(kernels, offsets, num_rows, per_expert, num_sms)
 
     def forward(
         self, rows: Rows, weights: Tensor, matrices: Matrices, keep_pre: bool
@@ -155,7 +158,8 @@ class _FusedGemms:
         lengths = []
         if self.counts is not None and self.has_all_sms and longest < segments.num_rows:
             lengths = self.counts.tolist()
-        if not lengths or max(lengths) <= longest or sum(lengths) != segments.num_rows:  # padding
+        is_padded = self.connection is None and sum(lengths) != segments.num_rows
+        if not lengths or max(lengths) <= longest or is_padded:
             return segments.weight_grad(left, right, total)
         result = segments.weight_grad(left, right, total, longest)
         ends = itertools.accumulate(lengths, initial=0)

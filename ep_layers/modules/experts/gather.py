@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ep_layers.dispatcher import Dispatcher, connection_of, dispatch_from
 from ep_layers.plan import Dispatched, build
+from ep_layers.transport.base import Reader
 from ep_layers.transport.caller import CallSite
 
 
@@ -19,6 +20,7 @@ class Gathered(Dispatched):
     """Here `tokens` is x [T, H], and row i is `tokens[row_index[i]]`.
 
     Experts return for it the sums [T, H], and give their gradients to x and `topk_weights`.
+    Before they sum, they must `confirm` it with its transport.
     """
 
     row_index: Tensor  # [N] int32
@@ -38,6 +40,7 @@ def sort_routes(
 ) -> Gathered:
     """In place of a dispatch."""
     numbers = torch.arange(len(x), dtype=torch.int32, device=x.device).view(torch.float32)
+    site = CallSite(site.caller, site.options, Reader.GATHERING_EXPERTS)
     with torch.no_grad():
         got = dispatch_from(site, dispatcher, numbers.view(-1, 1), topk_idx, topk_weights)
     return build(

@@ -43,8 +43,9 @@ def unsupported_reason(rows: Tensor, width: int, num_rows: int, required: bool) 
     return None if _runs_hopper_kernels(rows.device) else _unsupported_triton()
 
 
-def kernels_for(device: torch.device) -> Kernels:
-    if _runs_hopper_kernels(device):
+def kernels_for(device: torch.device, rows_per_expert: float) -> Kernels:
+    # Where most experts get no row, Hopper's wide tiles would be too few to occupy the GPU.
+    if _runs_hopper_kernels(device) and (rows_per_expert >= 1 or _unsupported_triton()):
         return hopper
     return cast(Kernels, importlib.import_module("ep_layers.kernels.experts.portable"))
 

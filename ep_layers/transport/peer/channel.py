@@ -160,11 +160,12 @@ class Channel(CallSequence):
         steps: int,
         saved_sequence: int = 0,
         wait: bool = False,
+        reports: bool = False,
     ) -> None:
         """Make an operation's first launch, growing the window as needed.
 
         The host waits for `self.report` if `wait` is set, or if the window is too small. Ranks that
-        agree on a call also agree on the latter.
+        agree on a call also agree on the latter. With `reports`, it may `wait_for_report` later.
         """
         timeout, stats = launch.settings.timeout, launch.stats
         self.raise_if_missing(timeout)
@@ -172,7 +173,9 @@ class Channel(CallSequence):
             raise EPError("the Dispatchers that used this window are closed")
         if not wait and launch.window_bytes <= self.window_bytes:
             self.count_call(timeout)
-            return self.launch(args, launch, stream, blocking, steps, saved_sequence)
+            self._num_reports += reports
+            report_id = self._num_reports if reports else 0
+            return self.launch(args, launch, stream, blocking, steps, saved_sequence, report_id)
         topology.refuse_capture(
             "a dispatch without max_recv_rows" if wait else "growing the window"
         )
@@ -180,18 +183,21 @@ class Channel(CallSequence):
             self._num_reports += 1
             self.count_call(timeout)
             self.launch(args, launch, stream, blocking, steps, saved_sequence, self._num_reports)
-            try:
-                with stats.blocked:
-                    while not self.launcher.wait_for_report(self._num_reports, _POLL_SECONDS):
-                        pass  # the kernel has the deadline
-            except RuntimeError:  # as in `check`
-                self.raise_if_missing(timeout)
-                raise
+            self.wait_for_report(stats, timeout)
             if not self.report.must_grow:
                 return self.raise_if_missing(timeout)
             stats.add(launch.counter, CALLS, -1)  # the kernel counts every try
             with stats.blocked:
                 self._grow(self.report.max_window_bytes, timeout)
+
+    def wait_for_report(self, stats: TransferStats, timeout: float) -> None:
+        try:
+            with stats.blocked:
+                while not self.launcher.wait_for_report(self._num_reports, _POLL_SECONDS):
+                    pass  # the kernel has the deadline
+        except RuntimeError:  # as in `check`
+            self.raise_if_missing(timeout)
+            raise
 
     def start(
         self,

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import torch
+from torch import Tensor
 
 from ep_layers.errors import EPError
 from ep_layers.kernels import launch_args
 from ep_layers.kernels.launch_args import OutputArgs
 from ep_layers.plan import Dispatched
-from ep_layers.transport.base import DispatchInputs, Request
+from ep_layers.transport.base import DispatchInputs, Reader, Request, transport_plan
+from ep_layers.transport.hardware import topology
 from ep_layers.transport.header import Header, Operation
 from ep_layers.transport.peer.base import HEADER_ONLY, MappedTransport
 from ep_layers.transport.peer.channel import LaunchArgs, WindowSize
@@ -30,6 +32,8 @@ class NormalTransport(MappedTransport):
     ) -> Callable[[], Dispatched]:
         launch = self._prepared.get(request) or self._prepare(request, self._window_size(request))
         if request.options.max_recv_rows is None:
+            if request.reader == Reader.GATHERING_EXPERTS and inputs is not None:
+                return self._dispatch_ahead(request, launch, inputs)
             return self._dispatch_and_wait(request, launch, inputs, blocking)
         size, num_rows = launch.window_size, request.header.max_recv_rows
         num_visits = min(num_rows, self._num_ranks * size.tokens)
@@ -44,6 +48,31 @@ class NormalTransport(MappedTransport):
             got = self._blank_dispatch(request)
             return lambda: got
         return self._channel.start(args, launch, tensors, got, blocking)
+
+    def confirm(self, got: Dispatched) -> Tensor | None:
+        request = transport_plan(got.plan).request
+        if request.options.static or got.tokens_per_expert_cpu is not None:
+            return got.tokens_per_expert_cpu
+        self._channel.wait_for_report(request.stats, request.options.timeout)
+        if error := self._channel.take_error():
+            raise error
+        return self._reported_counts(request)
+
+    def _dispatch_ahead(
+        self, request: Request, launch: LaunchArgs, inputs: DispatchInputs
+    ) -> Callable[[], Dispatched]:
+        """One launch, with room for a row for each of this one rank's routes."""
+        topology.refuse_capture("a dispatch without max_recv_rows")
+        channel, tensors = self._channel, InFlightTensors(self.device, self._channel.stream)
+        num_tokens, num_routes = request.header.num_tokens, inputs.topk_idx.numel()
+        new, bounds = (
+            self._begin_plan(request, tensors, inputs),
+            (num_tokens, num_routes, num_routes),
+        )
+        args, got = self._end_plan(request, tensors, new, launch.window_size, *bounds, False)
+        stream = tensors.origin.cuda_stream
+        channel.open(args, launch, stream, True, channel.both_steps, reports=True)
+        return channel.hook(tensors, got, True)
 
     def _dispatch_and_wait(
         self, request: Request, launch: LaunchArgs, inputs: DispatchInputs | None, blocking: bool
@@ -73,8 +102,7 @@ class NormalTransport(MappedTransport):
         if not report.proceeds:
             self._raise_reported()
 
-        counts = torch.empty(num_local, dtype=torch.int64, device="cpu")
-        report.copy_counts(counts.data_ptr(), num_local)
+        counts = self._reported_counts(request)
         size = WindowSize(report.max_tokens, report.max_slots, report.max_routes)
         arrivals = report.num_visits, report.num_routes, report.num_rows
         try:
@@ -85,6 +113,12 @@ class NormalTransport(MappedTransport):
             args, got = self._end_plan(request, tensors, new, size, 0, 0, 0, False, counts.zero_())
         channel.launch(args, launch, stream, blocking, self._native.RECEIVE)
         return channel.hook(tensors, got, blocking)
+
+    def _reported_counts(self, request: Request) -> Tensor:
+        num_local = request.options.num_experts // self._num_ranks
+        counts = torch.empty(num_local, dtype=torch.int64, device="cpu")
+        self._channel.report.copy_counts(counts.data_ptr(), num_local)
+        return counts
 
     def _window_size(self, request: Request) -> WindowSize:
         """The window is sized for the combine too, which need not then wait for the host."""

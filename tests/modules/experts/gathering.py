@@ -4,15 +4,18 @@ from unittest import mock
 
 import torch
 
+import ep_layers as ep
 from ep_layers.modules.experts import gather
 from tests.modules import definition
 from tests.modules.dense import assert_near
 from tests.modules.experts.problems import assert_same_bits, launches
 
 
-def check_gather(layer, num_tokens):
+def check_gather(sizes, num_tokens, **options):
     """It matches the definition, has the bits of dispatched rows, and copies and keeps no rows."""
     torch.manual_seed(0)
+    options["renormalize"] = False  # or a token's only route would give the router no gradient
+    layer = ep.EPMoELayer(*sizes, **options)
     like, hidden, top_k = layer.experts.down_proj, layer.hidden_size, layer.top_k
     for name, parameter in layer.named_parameters():
         if name.endswith("bias"):
@@ -39,12 +42,12 @@ def check_gather(layer, num_tokens):
     given = {leaf.untyped_storage().data_ptr() for leaf in leaves.values()}
     kept_rows = [t for t in kept if t.shape[1:] == (hidden,) and t.dtype == x.dtype]
     assert {t.untyped_storage().data_ptr() for t in kept_rows} <= given
-    with mock.patch.object(gather, "only_copies", return_value=False):
-        assert_same_bits(step(), results)
+    if x.is_cuda:  # the interpreter sums a transposed product in another order
+        with mock.patch.object(gather, "only_copies", return_value=False):
+            assert_same_bits(step(), results)
     layer.dispatcher.check()
 
     exact = definition.leaves(leaves)
-    options = {"activation": layer.experts.activation}
     y = definition.layer(exact, exact["x"][None], top_k, options, ids.cpu()[None])[0][0]
     y.backward(grad.cpu().double())
     for name, have in results.items():

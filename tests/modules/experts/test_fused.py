@@ -112,13 +112,12 @@ def test_frozen_experts_get_no_weight_gradient_and_keep_no_rows(kernels):
     ],
 )
 def test_one_rank_gathers_its_rows(kernels, sizes, options):
-    layer = ep.EPMoELayer(*sizes, **{"dtype": torch.bfloat16, "device": "cuda"} | options)
     for num_tokens in 901, 1, 0:
-        check_gather(layer, num_tokens)
+        check_gather(sizes, num_tokens, **{"dtype": torch.bfloat16, "device": "cuda"} | options)
 
 
 def test_one_rank_gathers_a_segment_that_is_too_long_for_one_block(kernels):
-    check_gather(ep.EPMoELayer(72, 40, 2, 2, dtype=torch.bfloat16, device="cuda"), 9000)
+    check_gather((72, 40, 2, 2), 9000, dtype=torch.bfloat16, device="cuda")
 
 
 def test_a_failed_call_on_one_rank_gives_nan_and_its_error():
@@ -130,6 +129,17 @@ def test_a_failed_call_on_one_rank_gives_nan_and_its_error():
         assert y.isnan().all()
         with pytest.raises(ep.CapacityExceeded):
             layer.dispatcher.check()
+
+
+@pytest.mark.parametrize("num_chunks", [1, 3])
+def test_a_bad_id_on_one_rank_is_raised_by_its_call(num_chunks):
+    layer = ep.EPMoELayer(72, 40, 4, 2, num_chunks=num_chunks, dtype=torch.bfloat16, device="cuda")
+    x = torch.randn(64, 72, dtype=torch.bfloat16, device="cuda")
+    expected, (ids, weights, _) = layer(x), layer.router(x)
+    with pytest.raises(ep.InvalidInput, match="to expert 4, but there are 4"):
+        layer(x, ids.index_fill(0, ids.new_tensor([30]), 4), weights)
+    assert torch.equal(layer(x), expected)
+    layer.dispatcher.check()
 
 
 def test_parameters_that_do_not_fit_the_rows_are_refused():

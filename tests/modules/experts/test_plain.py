@@ -51,7 +51,7 @@ def test_each_gpu_gets_its_kernels(monkeypatch, major, is_built, by_default, if_
     monkeypatch.setattr(kernel_choice, "capability", lambda device: major)
     monkeypatch.setattr(kernel_choice, "_has_extension", lambda: is_built)
     rows = torch.empty(4, 8, dtype=torch.bfloat16)
-    name = kernel_choice.kernels_for(rows.device).__name__.rpartition(".")[2]
+    name = kernel_choice.kernels_for(rows.device, 4).__name__.rpartition(".")[2]
     for required, expected in (False, by_default), (True, if_required):
         assert (
             None if kernel_choice.unsupported_reason(rows, 8, 4, required) else name
