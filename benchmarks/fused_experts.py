@@ -25,11 +25,11 @@ ROUNDS, ROUND_SECONDS, HELD_SMS = 7, 0.05, 16
 
 
 @triton.jit
-def hold(sms, nanoseconds):
-    """A block of 32 warps leaves no room on its SM for one of the GEMM's."""
+def hold(sms, released):
+    """A block of 32 warps leaves no room on its SM for one of the GEMM's. It gives up after 5 s."""
     tl.store(sms + tl.program_id(0), tl.extra.cuda.smid())
-    end = tl.extra.cuda.globaltimer() + nanoseconds
-    while tl.extra.cuda.globaltimer() < end:
+    end = tl.extra.cuda.globaltimer() + 5_000_000_000
+    while (tl.load(released, volatile=True) == 0) & (tl.extra.cuda.globaltimer() < end):
         tl.inline_asm_elementwise(
             "nanosleep.u32 20000; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1
         )
@@ -50,28 +50,43 @@ def time_us(step, count):
     return start.elapsed_time(end) * 1e3 / count
 
 
-def time_beside_us(step, count):
-    sms, other = torch.empty(HELD_SMS, device="cuda", dtype=torch.int32), torch.cuda.Stream()
-    seconds = time_us(step, 1) * (count + 1) * 2.5e-6
+def settled_us(step, count):
+    """The clock follows the power drawn in the last fraction of a second."""
+    time_us(step, 3 * count)
+    return time_us(step, 2 * count)
+
+
+def beside_us(step, count):
+    sms, released = torch.zeros(2, HELD_SMS, device="cuda", dtype=torch.int32)
+    other = torch.cuda.Stream()
+    other.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(other):
-        hold[(HELD_SMS,)](sms, int(seconds * 1e9), num_warps=32)
-    result = time_us(step, count)
+        hold[(HELD_SMS,)](sms, released, num_warps=32)
+    torch.cuda.current_stream().synchronize()
+    result = settled_us(step, count)
     assert not other.query(), "the other kernel ended too early"
+    released.fill_(1)
     other.synchronize()
-    assert len(sms.unique()) == HELD_SMS
+    assert len(set(sms.tolist())) == HELD_SMS
     return result
 
 
-def kernel_times(step, count, text):
-    """The time in a step of each kernel that has `text` in its name, and of all kernels."""
+def kernels_of(step, count):
+    """The name and time of each kernel of `count` steps, in order."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         time_us(step, count - 1)
     events = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
-    gemms = [event.device_time for event in events if text in event.name]
+    return [(event.name, event.device_time) for event in events]
+
+
+def kernel_times(step, count, text):
+    """The time in a step of each kernel that has `text` in its name, and of all kernels."""
+    kernels = kernels_of(step, count)
+    gemms = [us for name, us in kernels if text in name]
     assert len(gemms) == len(GEMMS) * count
     each = [median(gemms[first :: len(GEMMS)]) for first in range(len(GEMMS))]
-    return *each, sum(event.device_time for event in events) / count
+    return *each, sum(us for _, us in kernels) / count
 
 
 def measure(shape, args):
@@ -108,17 +123,18 @@ def measure(shape, args):
     figures["bmm (ms)"] = wall["bmm"] / 1e3
     figures |= {f"{name}: wall time ÷ bmm": wall[name] / wall["bmm"] for name in layers}
     step = steps["ep_layers"]
-    ratios = [time_beside_us(step, count) / time_us(step, count) for _ in range(3)]
+    ratios = [beside_us(step, count) / settled_us(step, count) for _ in range(3)]
     figures[f"ep_layers: beside {HELD_SMS} held SMs ÷ alone"] = median(ratios)
     yield figures  # a profiler leaves its hooks on every launch, so all wall times come first
 
-    profiles = {name: [] for name in layers}
+    profiles, bmm_us = {name: [] for name in layers}, []
     for _ in range(3):
+        bmm_us.append(sum(us for _, us in kernels_of(bmm, count)) / count)
         for name, (_, text) in layers.items():
             profiles[name].append(kernel_times(steps[name], count, text))
     for name, rounds in profiles.items():
         *gemms, total = map(median, zip(*rounds, strict=True))
-        figures[f"{name}: all kernels ÷ bmm"] = total / wall["bmm"]
+        figures[f"{name}: all kernels ÷ bmm's"] = total / median(bmm_us)
         figures |= {f"{name}: {gemm} (µs)": us for gemm, us in zip(GEMMS, gemms, strict=True)}
     yield figures
 

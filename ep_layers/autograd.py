@@ -331,7 +331,10 @@ class _CombineBackward(_Backward):
         if saved := ctx.saved_tensors:
             rows, weights = saved
             assert weights is not None
-            weights = weights.to(weight_dtype(header.row_dtype))
+            try:
+                weights = weights.to(weight_dtype(header.row_dtype))
+            except RuntimeError as error:
+                self.connection.group.raise_on_all(error)
             dots = self.connection.connected().weigh_gradient(self.plan, grad, rows, weights)
         return grad if header.flags & ROWS_NEED_GRAD else None, dots
 

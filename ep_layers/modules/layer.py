@@ -67,7 +67,7 @@ class EPMoELayer(nn.Module):
             `[N, H]` and whose tensors are all `[E/R, ...]`.
         fused: True uses the fused kernels or raises, False uses eager PyTorch, and None uses the
             kernels wherever they can run.
-        expert_sms: The most SMs that the fused experts occupy. None means all.
+        expert_sms: The most SMs that the fused experts occupy. None means all that are free.
         recompute_dispatch: Whether backward dispatches `x` again, so that the rows `[N, H]` need
             not be kept. It cannot be used with `experts`.
         num_chunks: Sends a call's tokens in this many parts, each while another's experts run.

@@ -18,6 +18,7 @@ from ep_layers.dispatcher import (
     start_refused_dispatch,
 )
 from ep_layers.errors import EPError
+from ep_layers.kernels.experts.problem import MAX_GATHERED_ELEMENTS
 from ep_layers.modules import refusal, selective_checkpoint
 from ep_layers.modules.experts import gather
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
@@ -178,6 +179,7 @@ class LayerCall:
             and not self._selective
             and isinstance(experts, Experts)
             and tokens.dim() == 2
+            and tokens.numel() <= MAX_GATHERED_ELEMENTS
             and isinstance(topk_idx, Tensor)
             and experts.can_gather(tokens, topk_idx.numel())
         )

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import ep_layers as ep
 from ep_layers.modules.experts import grouped_gemm
 from tests.backends import NO_GROUP, ONE_NODE, on_ranks, on_rows, row
 from tests.modules.cases import Case, Trial, poison
@@ -93,3 +94,40 @@ def test_grouped_products_ignore_unwritten_memory(env, static):
             trial.run()
     is_grouped = on_cpu or torch.cuda.get_device_capability()[0] in (9, 10)
     assert env.rank or spy.call_count == 4 * 6 * is_grouped  # four steps of six products
+
+
+class _Scale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(2))
+
+    def forward(self, got):
+        return got.tokens * self.weight[0]
+
+
+@on_ranks(4, "peer nccl-2x2")
+@pytest.mark.parametrize("mode", ["normal", "low_latency"])
+@pytest.mark.parametrize("reader", ["own experts", "anomaly detection", "custom experts"])
+def test_spare_rows_are_zeroed_only_where_something_may_read_them(env, mode, reader):
+    options = {"ep_group": env.group, "transport": env.transport, "mode": mode}
+    options |= {"max_tokens_per_rank": 16, "max_recv_rows": 1024}
+    experts, zeroed = _Scale() if reader == "custom experts" else None, []
+    layer = ep.EPMoELayer(64, 8, 8, 2, experts=experts, **options).to(env.device, torch.bfloat16)
+
+    def look(rows):
+        zeroed.append(not rows[128:].any())
+
+    def watch(_, args, out):
+        look(args[0].tokens)
+        out.register_hook(look)
+
+    layer.experts.register_forward_hook(watch)
+    x = torch.randn(16, 64, device=env.device, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autograd.set_detect_anomaly(reader == "anomaly detection"):
+        poison(env.device)
+        y = layer(x)
+        poison(env.device)
+        grads = torch.autograd.grad(y.sum(), [x, *layer.parameters()])
+    layer.dispatcher.check()
+    assert zeroed == [reader != "own experts"] * 2
+    assert all(grad.isfinite().all() for grad in grads)

@@ -37,7 +37,7 @@ constexpr int kRaggedRows = 1 << 30;  // more than any segment has; see `ragged`
 
 struct Problem {
   const void* a;
-  const int* row_index;  // [N] or null: row i of the operand is a[row_index[i]]
+  const int* row_index;  // [N] or null: row i of the operand is a[row_index[i]], within 64 GiB
   const void* b;
   void* out;
   const int* offsets;  // [E]

@@ -173,9 +173,8 @@ __device__ void move_on(T*& pointer, int64_t bytes) {
   asm volatile("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
 }
 
-template <typename T>
-__device__ T* row_of(T* first, uint32_t row, uint32_t row_bytes) {
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(row_bytes));
+__device__ inline const uint4* vector_at(const uint4* first, uint32_t index) {
+  asm("mad.wide.u32 %0, %1, 16, %0;" : "+l"(first) : "r"(index));
   return first;
 }
 

@@ -107,52 +107,59 @@ __device__ void gather_same_rows(const Problem& problem, int box) {
   }
 }
 
-// In a weight gradient each step has new rows. A warp takes half of them, in both boxes.
+// In a weight gradient each step has new rows. A warp takes half of them, in both boxes. A row is
+// known by its distance from the first in 16-byte vectors, which gives its address in one
+// instruction.
 template <Gemm kGemm>
 __device__ void gather_new_rows(const Problem& problem, int half) {
   constexpr int kCopies = kBox / 2 / 4, kBatch = 4;
+  const uint32_t pitch = problem.a_columns / 8;
   TileQueue<kGemm> queue;
   Stage stage;
   for (Tile<kGemm> tile; (tile = queue.take()).expert >= 0;) {
-    const int num_steps = tile.num_steps(problem), column = tile.top(0) + lane_idx() % 8 * 8;
-    const uint16_t* first = static_cast<const uint16_t*>(problem.a) + column;
-    const bool has_columns[2] = {column < problem.a_columns, column + kBox < problem.a_columns};
-    int row = tile.start + half * 32 + lane_idx();
+    const int column = tile.top(0) + lane_idx() % 8 * 8;
+    const uint4* first = static_cast<const uint4*>(problem.a) + column / 8;
+    const bool has_all_columns = tile.top(1) + kBox <= problem.a_columns;
     // An index comes back behind the rows that were asked for before it, so the indices are read a
     // batch of steps early.
-    int later[kBatch];
+    int row = tile.start + half * 32 + lane_idx(), later[kBatch];
     const auto read_later = [&] {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, row += kBox) {
-        later[i] = row < tile.end ? problem.row_index[row] : -1;
+        later[i] = row < tile.end ? problem.row_index[row] : 0;
       }
     };
     read_later();
+    int rows_left = tile.end - tile.start - half * 32;
 #pragma unroll 1
-    for (int left = num_steps; left > 0; left -= kBatch) {
-      int indices[kBatch];
+    for (int steps_left = tile.num_steps(problem); steps_left > 0; steps_left -= kBatch) {
+      uint32_t distances[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) indices[i] = later[i];
+      for (int i = 0; i < kBatch; ++i) distances[i] = later[i] * pitch;
 #pragma unroll 1
-      for (int step = 0; step < min(left, kBatch); ++step, stage.advance()) {
-        if (step == 0) read_later();  // any sooner, the compiler would wait for it in that copy
-        int sources[kCopies];
+      for (int step = 0; step < min(steps_left, kBatch);
+           ++step, stage.advance(), rows_left -= kBox) {
+        if (step == 0) read_later();  // any sooner, the compiler would wait for it above
+        const uint4* sources[kCopies];
 #pragma unroll
         for (int i = 0; i < kCopies; ++i) {
-          sources[i] = __shfl_sync(kAllLanes, indices[0], 4 * i + lane_idx() / 8);
+          sources[i] =
+              vector_at(first, __shfl_sync(kAllLanes, distances[0], 4 * i + lane_idx() / 8));
         }
 #pragma unroll
-        for (int i = 0; i + 1 < kBatch; ++i) indices[i] = indices[i + 1];
-        stage.wait_until_empty();
+        for (int i = 0; i + 1 < kBatch; ++i) distances[i] = distances[i + 1];
+        const auto copy = [&](bool is_whole) {
 #pragma unroll
-        for (int i = 0; i < kCopies; ++i) {
-          const uint16_t* source = row_of(first, sources[i], 2 * problem.a_columns);
-#pragma unroll
-          for (int box = 0; box < 2; ++box) {
-            copy_async(stage.a(box) + half * 32 * 128 + place_in_box(i), source + box * kBox,
-                       sources[i] >= 0 && has_columns[box]);
+          for (int i = 0; i < 2 * kCopies; ++i) {
+            const int box = i % 2;
+            const bool exists =
+                i / 2 * 4 + lane_idx() / 8 < rows_left && column + box * kBox < problem.a_columns;
+            copy_async(stage.a(box) + half * 32 * 128 + place_in_box(i / 2),
+                       sources[i / 2] + box * 8, is_whole || exists);
           }
-        }
+        };
+        stage.wait_until_empty();
+        has_all_columns&& rows_left >= 32 ? copy(true) : copy(false);
         arrive_after_copies(stage.full());
       }
     }

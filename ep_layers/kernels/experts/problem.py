@@ -8,6 +8,7 @@ from torch import Tensor
 from ep_layers.choices import ACTIVATIONS
 
 MAX_ROWS = 2**30 - 1
+MAX_GATHERED_ELEMENTS = 2**35  # of the tensor that rows are gathered from
 MAX_SIZE = 2**21  # of H and I
 
 

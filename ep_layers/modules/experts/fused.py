@@ -41,12 +41,13 @@ def fused_experts(
 ) -> tuple[Tensor, ...]:
     """The output, and the matrices to pass on. There must be no `unsupported_reason`."""
     gathers = got if isinstance(got, Gathered) else None
-    inputs = got.tokens, got.weights if gathers is None else gathers.topk_weights, *matrices
+    inputs = got.tokens, got.weights, *matrices
     tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     # The GPU is idle after a dispatch that waited, so all that can comes after the launches.
     gemms = _FusedGemms(got, matrices, activation, num_sms)
     rows = Rows(packed(got.tokens), None if gathers is None else gathers.row_index)
-    out, pre = gemms.forward(rows, got.weights, matrices, tracked)
+    weights = got.weights if gathers is None else gathers.row_weights
+    out, pre = gemms.forward(rows, weights, matrices, tracked)
     if gathers is not None:
         gemms.counts = transport_plan(got.plan).transport.confirm(got)
         out = gathers.dispatcher.combine(out, got.plan)
@@ -57,7 +58,7 @@ def fused_experts(
         rows=got.tokens if keeps_rows else None,
         row_index=rows.row_index,
         pre=pre,
-        weights=got.weights,
+        weights=weights,
         up=matrices.up,
         down=matrices.down,
         down_bias=matrices.down_bias,
@@ -85,7 +86,7 @@ class _FusedGemms:
         self.activation, self.counts, self.plan = activation, got.tokens_per_expert_cpu, got.plan
         self.transport, self.has_all_sms = transport_of(got), num_sms is None
         self.connection = connection_of(got.dispatcher) if isinstance(got, Gathered) else None
-        num_rows = expected = got.weights.shape[0]
+        num_rows = expected = got.plan.num_rows if self.connection else got.tokens.shape[0]
         if self.counts is None and got.plan.num_tokens:
             # N is then only a bound. A rank receives about as many rows as it sends.
             expected = min(num_rows, got.plan.num_tokens * got.plan.top_k)

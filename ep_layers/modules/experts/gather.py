@@ -17,14 +17,14 @@ from ep_layers.transport.caller import CallSite
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gathered(Dispatched):
-    """Here `tokens` is x [T, H], and row i is `tokens[row_index[i]]`.
+    """Here `tokens` is x [T, H], `weights` is topk_weights [T, K], and both are in autograd.
 
-    Experts return for it the sums [T, H], and give their gradients to x and `topk_weights`.
-    Before they sum, they must `confirm` it with its transport.
+    Row i is `tokens[row_index[i]]`. Experts return for it the tokens' sums [T, H]. Before they sum,
+    they must `confirm` it with its transport.
     """
 
     row_index: Tensor  # [N] int32
-    topk_weights: Tensor  # [T, K]
+    row_weights: Tensor  # [N]
     dispatcher: Dispatcher
 
 
@@ -45,8 +45,8 @@ def sort_routes(
         got = dispatch_from(site, dispatcher, numbers.view(-1, 1), topk_idx, topk_weights)
     return build(
         Gathered,
-        **vars(got) | {"tokens": x},
+        **vars(got) | {"tokens": x, "weights": topk_weights},
         row_index=got.tokens.view(-1).view(torch.int32),
-        topk_weights=topk_weights,
+        row_weights=got.weights,
         dispatcher=dispatcher,
     )

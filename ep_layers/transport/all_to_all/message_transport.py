@@ -95,7 +95,7 @@ class MessageTransport(Transport[MessagePlan[TablesT]]):
         options, header = request.options, request.header
         if self.device.type == "cuda" and not options.static:
             topology.refuse_capture("a dispatch without max_recv_rows")
-        dtype, zeroes_tail = header.row_dtype, torch.is_grad_enabled()
+        dtype, zeroes_tail = header.row_dtype, torch.is_grad_enabled() and request.zeroes_tail
 
         def plan(number: int, num_rows: int, tables: object, failed: Tensor | None) -> Plan:
             shape = header.num_tokens, header.top_k, num_rows

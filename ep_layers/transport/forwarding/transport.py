@@ -238,7 +238,7 @@ class ForwardingTransport(MessageTransport[_ForwardingTables]):
 
         with self._steps(header, tables.chunks):
             _pipeline(map(start, tables.chunks, tables.plans))
-            intranode.clear_padding(request, tables.segments, landing, True)
+            intranode.clear_padding(request, tables.segments, landing, plan.request.zeroes_tail)
         return lambda: landing.rows
 
     def _combine(

@@ -21,12 +21,13 @@ def test_it_runs_on_cpu_and_on_a_fake_gpu(ranks, flags, plant):
     assert [row["chunk_rows_bytes"] for row in result["chunks"]["rows"]] == [6144, 2048]
 
     rows[0] |= {"compute_us": 1000, "communication_us": 400, "both_us": 1100, "all_sms_us": 880}
+    rows[0]["unlimited_us"] = 1320
     for row, forward, step in zip(result["chunks"]["rows"], (5, 8), (20, 19), strict=True):
         row |= {"forward_peak_bytes": forward << 20, "step_peak_bytes": step << 20}
     add_ratios(got)
     assert [row["added_peak_bytes"] for row in result["chunks"]["rows"]] == [0, 3 << 20]
     [line] = [line for line in text_of(got).splitlines() if "dispatch, forward" in line]
-    assert line.split()[-3:] == ["75%", "1.25", str(plant is None)]
+    assert line.split()[-4:] == ["75%", "1.25", "1.50", str(plant is None)]
 
 
 @pytest.mark.parametrize("flags", ["--overlap --layer", "--overlap --suite", "--chunks 2"])

@@ -22,6 +22,7 @@ _RATIOS = [
     ("megatron", "over_ours", "step_us", "our_step_us"),
     ("decoding_low_latency|decoding_normal.steps", "over_read", "step_us", "read_us"),
     ("overlap.rows", "over_all_sms", "both_us", "all_sms_us"),
+    ("overlap.rows", "unlimited_over_all_sms", "unlimited_us", "all_sms_us"),
 ]
 
 

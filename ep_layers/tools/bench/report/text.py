@@ -245,6 +245,7 @@ _SECTIONS: list[_Table | _Lines] = [
             **{part: f"{{{part}_us:.0f}}" for part in ("compute", "communication", "both")},
             "hidden": "{hidden_fraction:.0%}",
             "both / all SMs": "{over_all_sms:.2f}",
+            "without expert_sms": "{unlimited_over_all_sms:.2f}",
             "host-bound": "{host_bound}",
         },
     ),

@@ -181,9 +181,9 @@ class _OverlappedLayer:
         def alone(start: _Start) -> list[Tensor]:
             return [start()()]
 
-        def both(start: _Start) -> list[Tensor]:
+        def both(start: _Start, sms: int | None) -> list[Tensor]:
             hook = start()
-            return [*experts(budget), hook()]
+            return [*experts(sms), hook()]
 
         transfers: dict[str, tuple[_Start, Tensor]] = {
             "dispatch": (start_dispatch, x),
@@ -194,7 +194,8 @@ class _OverlappedLayer:
         operations |= passes("all_sms", partial(experts, None), leaves)
         for name, (start, leaf) in transfers.items():
             operations |= passes(name, partial(alone, start), [leaf])
-            operations |= passes(f"both {name}", partial(both, start), [*leaves, leaf])
+            for label, sms in ("both", budget), ("unlimited", None):
+                operations |= passes(f"{label} {name}", partial(both, start, sms), [*leaves, leaf])
 
         def real(results: Sequence[Tensor]) -> list[Tensor]:
             """Without the spare rows of static shapes."""
@@ -227,6 +228,7 @@ class _OverlappedLayer:
                 "compute_us": times[f"{way} compute"],
                 "communication_us": times[f"{way} {name}"],
                 "both_us": times[f"{way} both {name}"],
+                "unlimited_us": times[f"{way} unlimited {name}"],
                 "host_bound": host_bound,
             }
             for way, name in pairs
