@@ -21,6 +21,7 @@ from ep_layers.plan import Dispatched, Plan, build, weight_dtype
 from ep_layers.transport.base import (
     Combined,
     DispatchInputs,
+    Reader,
     Request,
     TransportPlan,
     transport_plan,
@@ -165,6 +166,9 @@ def _send_dispatch(
     if (recorder := connection.group.recorder) is not None:
         with request.stats.blocked:
             recorder.add(request.options, request.header, topk_idx, transport.device)
+    if request.reader == Reader.GATHERING_EXPERTS:
+        request = connection.request_for_numbers(request)
+        x = torch.arange(len(x), dtype=torch.int32, device=x.device).view(torch.float32).view(-1, 1)
     if not request.header.refusal:
         try:
             if not blocking:  # until the hook, the caller may replace the `.data` of its tensors

@@ -51,8 +51,9 @@ def dispatch_request(
         key = None
     header = _dispatch_header(connection, site, x, topk_idx, weights)
     if error := _dispatch_error(connection, x, topk_idx, weights):
-        return _refused(connection, header, error)
-    request = connection.remember(key, header)
+        request = _refused(connection, header, error)
+    else:
+        request = connection.remember(key, header)
     if site is not None:
         request.reader = site.reader
     return request

@@ -99,7 +99,7 @@ class LayerCall:
         self, tokens: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, overlap: bool
     ) -> None:
         """Start to send tokens [T, H] along their routes [T, K]."""
-        self._gathers = self._can_gather(tokens, topk_idx)
+        self._gathers = self._can_gather(tokens, topk_idx, topk_weights)
         if (count := self._num_chunks) == 1:
             self._chunks = [Chunk(tokens, topk_idx, topk_weights)]
         else:  # empty chunks are sent too, so that every rank makes the same transfers
@@ -171,7 +171,7 @@ class LayerCall:
                 left = 1  # the other ranks stop at a dispatch that waits, since it raises
             refusal.abandon(self._dispatcher, self._site, self._x, exception, left)
 
-    def _can_gather(self, tokens: Tensor, topk_idx: Tensor) -> bool:
+    def _can_gather(self, tokens: Tensor, *routes: Tensor) -> bool:
         """A selective checkpoint's policy may ask to save the transfers, so there they are made."""
         experts = self._experts
         return (
@@ -180,8 +180,8 @@ class LayerCall:
             and isinstance(experts, Experts)
             and tokens.dim() == 2
             and tokens.numel() <= MAX_GATHERED_ELEMENTS
-            and isinstance(topk_idx, Tensor)
-            and experts.can_gather(tokens, topk_idx.numel())
+            and all(isinstance(part, Tensor) and part.device == tokens.device for part in routes)
+            and experts.can_gather(tokens, routes[0].numel())
         )
 
     def _compute(
@@ -226,7 +226,7 @@ class LayerCall:
         if self.error is not None:
             return start_refused_dispatch(site, dispatcher, self.error, tokens, topk_weights)
         if self._gathers:  # nothing travels, so it can wait until the experts are next
-            return lambda: gather.sort_routes(site, dispatcher, tokens, topk_idx, topk_weights)
+            return gather.hand_over(lambda: gather.sort_routes(site, dispatcher, *chunk), *chunk)
         if overlap:
             return start_dispatch_from(site, dispatcher, tokens, topk_idx, topk_weights)
         got = dispatch_from(site, dispatcher, tokens, topk_idx, topk_weights)
@@ -234,7 +234,8 @@ class LayerCall:
 
     def _send_back(self, output: ExpertOutput, overlap: bool) -> Callable[[], Tensor]:
         if self._gathers:
-            return lambda: output.rows
+            y = output.rows
+            return gather.hand_over(lambda: y, y)
         if overlap:
             return self._dispatcher.start_combine(*output)
         y = self._dispatcher.combine(*output)

@@ -77,8 +77,8 @@ class Reader(enum.IntEnum):
 
     ANY = 0
     OWN_EXPERTS = 1  # they never use the spare rows, which therefore need not be zero
-    # The same on one rank, and they call `confirm`. N may then be T·K, so that the host need not
-    # wait before it launches them.
+    # The same on one rank, where they read x itself. Their rows are the tokens' numbers, [N, 1].
+    # They call `confirm`, so N may be T·K, and the host need not wait before it launches them.
     GATHERING_EXPERTS = 2
 
 

@@ -104,6 +104,14 @@ class Connection:
             key, Header(operation, hidden=hidden, dtype=DTYPES.index(dtype), flags=flags)
         )
 
+    def request_for_numbers(self, request: Request) -> Request:
+        """The same dispatch, of one 32-bit word for each token."""
+        if (twin := self.requests.get(request)) is None:
+            word = DTYPES.index(torch.float32)
+            twin = self.remember(request, dataclasses.replace(request.header, hidden=1, dtype=word))
+            twin.reader = request.reader
+        return twin
+
     def set_num_sms(self, num_sms: int) -> None:
         """Ranks need not agree on the SM count, so it can change without a new connection."""
         if self.options.num_sms != num_sms:

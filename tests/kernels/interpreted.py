@@ -1,5 +1,7 @@
 """The portable kernels in Triton's interpreter, which has float16 products but none of bfloat16."""
 
+import os
+import tempfile
 from unittest import mock
 
 import numpy as np
@@ -7,8 +9,10 @@ import torch
 import triton
 from triton.runtime import interpreter
 
+import ep_layers as ep
 from ep_layers.kernels.experts import portable
 from ep_layers.modules.experts import fused
+from ep_layers.transport.group import routing_recorder
 from tests.modules.experts.gathering import check_gather
 from tests.modules.experts.problems import (
     ACTIVATIONS,
@@ -17,6 +21,7 @@ from tests.modules.experts.problems import (
     check_chunks,
     check_frozen,
     check_redispatch,
+    launches,
 )
 
 ON_CPU = {"dtype": torch.float16, "device": "cpu"}
@@ -47,6 +52,21 @@ def mend_masks():
     interpreter.InterpreterBuilder.create_masked_load = mended
 
 
+def check_recording():
+    """What is dispatched is the tokens' numbers, but a record has their size."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/routing.pt"
+        with (
+            mock.patch.dict(os.environ, EP_LAYERS_RECORD_ROUTING=path),
+            mock.patch.object(routing_recorder, "NUM_CALLS", 1),
+            launches() as seen,
+        ):
+            layer = ep.EPMoELayer(24, 8, 2, 2, **ON_CPU)
+            layer(torch.randn(3, 24, **ON_CPU))
+        assert seen[0][1].row_index is not None
+        assert torch.load(path)["hidden"] == 24
+
+
 def main():
     mend_interpreter()
     mend_masks()
@@ -74,6 +94,7 @@ def main():
         static = {"max_tokens_per_rank": 21, "max_recv_rows": 50, "linear_bias": True}
         for options, num_tokens in (static, 21), ({"num_chunks": 2}, 5), ({}, 0):
             check_gather((40, 16, 3, 2), num_tokens, **options, **ON_CPU)
+    check_recording()
     Problem([130, 3], 72, 136, **ON_CPU).check_fused("portable")
     Problem([2, *[0] * 128, 9], 8, 8, **ON_CPU).check_fused("portable")
 

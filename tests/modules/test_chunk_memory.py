@@ -45,7 +45,8 @@ def test_chunks_add_at_most_one_chunks_rows(device, tokens, width):
         plain = peak(1, training)
         for num_chunks in 2, 4:
             chunk_rows = tokens // num_chunks * 4 * 256 * 2
-            assert peak(num_chunks, training) <= plain + chunk_rows, (training, num_chunks)
+            small = 128 * num_chunks  # each chunk's counts, and its GEMMs' counter
+            assert peak(num_chunks, training) <= plain + chunk_rows + small, (training, num_chunks)
 
 
 def test_the_eager_experts_add_in_place():

@@ -67,6 +67,8 @@ __device__ void load_by_tma(const GemmArgs& args) {
 // them, so one instruction covers four rows. Beside running MMAs, a warp issues only about one
 // arithmetic instruction in five cycles, so the loops over steps must be short.
 //
+// An aborted dispatch leaves indices of -1, which must not become addresses.
+//
 // This is where a lane's part of rows 4i to 4i + 3 lies in a box.
 __device__ inline uint32_t place_in_box(int i) {
   const uint32_t row = lane_idx() / 8 + i % 2 * 4;
@@ -86,7 +88,8 @@ __device__ void gather_same_rows(const Problem& problem, int box) {
     const uint16_t* sources[kCopies];
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int64_t row = problem.row_index[min(top + 4 * i + lane_idx() / 8, tile.end - 1)];
+      const int64_t row =
+          max(problem.row_index[min(top + 4 * i + lane_idx() / 8, tile.end - 1)], 0);
       sources[i] =
           static_cast<const uint16_t*>(problem.a) + (row * problem.a_columns + first_column);
     }
@@ -135,7 +138,7 @@ __device__ void gather_new_rows(const Problem& problem, int half) {
     for (int steps_left = tile.num_steps(problem); steps_left > 0; steps_left -= kBatch) {
       uint32_t distances[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) distances[i] = later[i] * pitch;
+      for (int i = 0; i < kBatch; ++i) distances[i] = max(later[i], 0) * pitch;
 #pragma unroll 1
       for (int step = 0; step < min(steps_left, kBatch);
            ++step, stage.advance(), rows_left -= kBox) {

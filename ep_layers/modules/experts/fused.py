@@ -75,6 +75,9 @@ class _Saved(NamedTuple):
     down: Tensor
     down_bias: Tensor | None
 
+    def layouts(self) -> list[object]:
+        return [(t.dtype, t.device, t.shape) for t in self if t is not None]
+
 
 class _FusedGemms:
     """The six GEMMs of one call. It holds no rows."""
@@ -201,6 +204,7 @@ class _Fused(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.gemms, ctx.redispatch, out, saved, ctx.passes_on = call
         ctx.save_for_backward(*saved)
+        ctx.layouts = saved.layouts()
         return out, *[getattr(saved, name).detach() for name in ctx.passes_on]
 
     @staticmethod
@@ -210,6 +214,11 @@ class _Fused(torch.autograd.Function):
         needs = dict(zip(_INPUTS, ctx.needs_input_grad[1:], strict=True))
         passed, grads = dict(zip(ctx.passes_on, totals, strict=True)), {}
         saved = _Saved(*ctx.saved_tensors)  # a checkpoint may run the layer again here
+        if saved.layouts() != ctx.layouts:  # which autograd does not notice behind `.data`
+            raise InvalidInput(
+                "the experts' parameters or their input have changed dtype, device or shape since "
+                "the forward pass; run backward first"
+            )
         hook = None if ctx.redispatch is None else ctx.redispatch()
         try:
             grads = gemms.backward(grad, saved, needs, passed, hook)

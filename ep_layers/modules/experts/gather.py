@@ -4,7 +4,9 @@ The Dispatcher still checks and sorts the routes, and sums the results. What it 
 token's number, so that the rows it returns are the index to gather by.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +15,9 @@ from ep_layers.dispatcher import Dispatcher, connection_of, dispatch_from
 from ep_layers.plan import Dispatched, build
 from ep_layers.transport.base import Reader
 from ep_layers.transport.caller import CallSite
+from ep_layers.transport.peer.inflight import current_stream
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,10 +44,9 @@ def sort_routes(
     site: CallSite, dispatcher: Dispatcher, x: Tensor, topk_idx: Tensor, topk_weights: Tensor
 ) -> Gathered:
     """In place of a dispatch."""
-    numbers = torch.arange(len(x), dtype=torch.int32, device=x.device).view(torch.float32)
     site = CallSite(site.caller, site.options, Reader.GATHERING_EXPERTS)
     with torch.no_grad():
-        got = dispatch_from(site, dispatcher, numbers.view(-1, 1), topk_idx, topk_weights)
+        got = dispatch_from(site, dispatcher, x, topk_idx, topk_weights)
     return build(
         Gathered,
         **vars(got) | {"tokens": x, "weights": topk_weights},
@@ -50,3 +54,20 @@ def sort_routes(
         row_weights=got.weights,
         dispatcher=dispatcher,
     )
+
+
+def hand_over(result: Callable[[], T], *tensors: Tensor) -> Callable[[], T]:
+    """`result` as a transfer's hook, which may be called on another stream than made `tensors`."""
+    device = tensors[0].device
+    if device.type != "cuda":
+        return result
+    origin = current_stream(device)
+
+    def hook() -> T:
+        if (stream := current_stream(device)) is not origin:
+            stream.wait_stream(origin)
+            for tensor in tensors:
+                tensor.record_stream(stream)
+        return result()
+
+    return hook

@@ -17,10 +17,7 @@ SIZES = {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 6
 KERNELS = (
     r"\bep::.*\bdispatch\b",
     r"\bep::.*\bcombine\b",
-    "up_kernel",
-    "linear_kernel",
-    "down_backward_kernel",
-    "wgrad_kernel",
+    r"\bep::experts::.*\bgrouped_gemm\b|\brows_kernel\b",
 )
 
 

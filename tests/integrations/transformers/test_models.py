@@ -10,7 +10,8 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 import ep_layers as ep
-from ep_layers.integrations.transformers import enable, experts, from_pretrained
+from ep_layers.integrations.transformers import enable, from_pretrained
+from ep_layers.modules.experts import gather
 from ep_layers.modules.experts.experts import Experts
 from tests.backends import on, on_ranks
 from tests.integrations.transformers import models
@@ -152,7 +153,11 @@ def test_gpt_oss_is_rearranged_for_the_fused_kernels_only_on_many_rows(num_token
     model = enable(copy.deepcopy(whole), None)
     ids = torch.arange(num_tokens)[None]
     plain = mock.patch.object(Experts, "_compute", autospec=True, side_effect=Experts._compute)
-    with mock.patch.object(experts, "unsupported_reason", return_value=None), plain as usual_path:
+    with (
+        mock.patch.object(Experts, "can_gather", return_value=True),
+        mock.patch.object(gather, "only_copies", return_value=False),
+        plain as usual_path,
+    ):
         for each in model, whole:
             each(ids, labels=ids).loss.backward()
     assert usual_path.called == copies

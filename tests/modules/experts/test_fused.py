@@ -120,6 +120,21 @@ def test_one_rank_gathers_a_segment_that_is_too_long_for_one_block(kernels):
     check_gather((72, 40, 2, 2), 9000, dtype=torch.bfloat16, device="cuda")
 
 
+def test_one_ranks_stages_may_run_on_different_streams():
+    layer = ep.EPMoELayer(72, 40, 4, 2, dtype=torch.bfloat16, device="cuda")
+    x = torch.randn(64, 72, dtype=torch.bfloat16, device="cuda")
+    expected, stage = layer(-x), lambda: layer.start(-x)
+    layer.start(x)()()  # so that the memory that will be reused holds other values
+    torch.cuda.synchronize()
+    for cycles in 10**8, 5 * 10**7, 0:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(cycles)
+            stage = stage()
+            have = stage.clone() if torch.is_tensor(stage) else None
+    torch.cuda.synchronize()
+    assert torch.equal(have, expected)
+
+
 def test_a_failed_call_on_one_rank_gives_nan_and_its_error():
     options = {"max_tokens_per_rank": 64, "max_recv_rows": 100, "dtype": torch.bfloat16}
     layer = ep.EPMoELayer(72, 40, 4, 2, device="cuda", **options)
@@ -144,7 +159,10 @@ def test_a_bad_id_on_one_rank_is_raised_by_its_call(num_chunks):
 
 def test_parameters_that_do_not_fit_the_rows_are_refused():
     problem = Problem([5, 9], 64, 16)
+    out = problem.experts(problem.dispatched(problem.rows, problem.weights))
     problem.experts.down_proj.data = problem.experts.down_proj.data[:, :32]
+    with pytest.raises(ep.InvalidInput, match="changed dtype, device or shape"):
+        out.backward(problem.grad)
     with pytest.raises(ep.InvalidInput, match=r"is \[2, 32, 16\] .* need \[2, 64, 16\]"):
         problem.run(fused=True)
 

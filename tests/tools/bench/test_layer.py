@@ -43,7 +43,9 @@ def test_the_suite_runs_on_cpu(ranks):
     assert (got["benchmark"], got["num_ranks"], got["ok"]) == ("layer", 1, True)
     assert tuple(result["case"].values()) == ("small", 32, 64, 32, 8, 2, "bf16")
     training = result["training"]
-    assert " ".join(training) == "bmm ep_layers unfused recompute even_routes skewed_routes"
+    assert (
+        " ".join(training) == "bmm ep_layers unfused dispatched recompute even_routes skewed_routes"
+    )
     for figures in training.values():
         assert figures["step_us"] == sorted(figures["rounds_us"])[1]
         assert figures["over_bmm"] == figures["step_us"] / training["bmm"]["step_us"]
@@ -117,10 +119,9 @@ def test_memory_and_kernels_are_measured_on_a_gpu():
     sizes = ("--shape", "small", "--tokens", 1024, "--hidden", 512, "--width", 256)
     out, _ = python(*EP_LAYERS, "bench", *FLAGS, "--json", *sizes, "--repeats", 1)
     [result] = json.loads(out)["results"]
-    ours, recompute = (
-        result["training"][name]["kept_bytes"] for name in ("ep_layers", "recompute")
-    )
+    names = "ep_layers", "dispatched", "recompute"
+    ours, dispatched, recompute = (result["training"][name]["kept_bytes"] for name in names)
     x_bytes = 1024 * 512 * 2
-    assert ours >= 4 * x_bytes, out  # two copies of x, and as much in pre-activations
-    assert recompute <= ours - x_bytes, out
+    assert dispatched >= 4 * x_bytes, out  # two copies of x, and as much in pre-activations
+    assert max(ours, recompute) <= dispatched - x_bytes, out
     assert all(result["profile"].values()), out

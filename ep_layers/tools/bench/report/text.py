@@ -32,6 +32,7 @@ _LEGENDS = {
 }
 _LABELS = {
     "unfused": "fused=False",
+    "dispatched": "dispatched rows",
     "recompute": "recompute_dispatch=True",
     "even_routes": "given routes, even",
     "skewed_routes": "given routes, half to one expert",

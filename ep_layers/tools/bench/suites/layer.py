@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from statistics import fmean, median
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,8 +101,8 @@ class LayerInputs:
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.ranks.device)
 
-    def layer(self, recompute_dispatch: bool = False) -> EPMoELayer:
-        layer = self._new_layer(recompute_dispatch=recompute_dispatch)
+    def layer(self, **options: Any) -> EPMoELayer:
+        layer = self._new_layer(**options)
         layer.load_state_dict(self.unfused.state_dict(), assign=True)
         return layer
 
@@ -181,7 +182,10 @@ def _checked_steps(inputs: LayerInputs, variants: bool) -> dict[str, Operation]:
     add(OURS, inputs.step(layer), unfused)
     steps["unfused"] = unfused
     if variants:
-        add("recompute", inputs.step(inputs.layer(recompute_dispatch=True)), unfused)
+        # Padded segments make one rank dispatch its rows, as several ranks do, and not gather them.
+        for name, again in ("dispatched", False), ("recompute", True):
+            variant = inputs.layer(expert_alignment=2, recompute_dispatch=again)
+            add(name, inputs.step(variant), unfused)
         for name, skewed in (("even_routes", False), ("skewed_routes", True)):
             routes = inputs.routes(skewed)
             add(name, inputs.step(layer, *routes), inputs.step(inputs.unfused, *routes))
