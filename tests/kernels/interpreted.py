@@ -55,7 +55,7 @@ def mend_masks():
 def check_recording():
     """What is dispatched is the tokens' numbers, but a record has their size."""
     with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/routing.pt"
+        path = f"{folder}/routing.npz"
         with (
             mock.patch.dict(os.environ, EP_LAYERS_RECORD_ROUTING=path),
             mock.patch.object(routing_recorder, "NUM_CALLS", 1),
@@ -64,7 +64,7 @@ def check_recording():
             layer = ep.EPMoELayer(24, 8, 2, 2, **ON_CPU)
             layer(torch.randn(3, 24, **ON_CPU))
         assert seen[0][1].row_index is not None
-        assert torch.load(path)["hidden"] == 24
+        assert np.load(path)["hidden"] == 24
 
 
 def main():
