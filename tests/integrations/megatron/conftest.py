@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 
 from tests.integrations.megatron.world import (
+    ENVIRON,
     START_SECONDS,
     WORLD_SIZE,
     Layout,
@@ -30,13 +31,7 @@ def training_loop():
 @pytest.fixture(scope="package")
 def world(ranks):
     """Ranks of their own, because Megatron takes over the default process group."""
-    environ = {
-        # Megatron would compile its small fused functions again for every shape.
-        "TORCHDYNAMO_DISABLE": "1",
-        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
-        "NVIDIA_TF32_OVERRIDE": "0",
-    }
-    with ranks.throwaway(WORLD_SIZE, environ=environ) as own:
+    with ranks.throwaway(WORLD_SIZE, environ=ENVIRON) as own:
         yield own
 
 

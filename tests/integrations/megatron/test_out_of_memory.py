@@ -6,10 +6,20 @@ import torch
 import ep_layers as ep
 from tests.backends import on
 from tests.integrations.megatron.compare import new_layer
-from tests.integrations.megatron.world import models
+from tests.integrations.megatron.world import ENVIRON, WORLD_SIZE, models
 from tests.transport.scenarios import fails_on_second_call
 
 pytestmark = on("cpu peer")
+
+
+@pytest.fixture
+def world(world):
+    """On a GPU other tests have captured graphs, after which no Dispatcher goes on from this."""
+    if world.pool.device_type == "cpu":
+        yield world
+        return
+    with world.throwaway(WORLD_SIZE, environ=ENVIRON) as own:
+        yield own
 
 
 def test_every_rank_raises_and_goes_on(env):

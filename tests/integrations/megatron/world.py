@@ -18,6 +18,12 @@ from ep_layers.integrations.megatron import add_arguments
 from tests.programs import ROOT
 
 WORLD_SIZE = 4
+ENVIRON = {
+    # Megatron would compile its small fused functions again for every shape.
+    "TORCHDYNAMO_DISABLE": "1",
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+    "NVIDIA_TF32_OVERRIDE": "0",
+}
 START_SECONDS = 180
 
 
