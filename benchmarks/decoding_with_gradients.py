@@ -54,6 +54,8 @@ def measure(job, args):
         ep_group=job.group,
         mode="low_latency",
         max_tokens_per_rank=MOST_TOKENS,
+        num_sms=args.sms,
+        timeout=30,
         **like,
     )
     torch.manual_seed(1 + job.rank)
@@ -70,4 +72,5 @@ def measure(job, args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=LAYER_SHAPES, default="qwen")
+    parser.add_argument("--sms", type=int, default=8, help="of a transfer, on each rank")
     main(measure, parser.parse_args())

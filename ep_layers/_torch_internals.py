@@ -24,6 +24,7 @@ from torch.utils.checkpoint import _StopRecomputationError
 # Tensors and autograd
 
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
+backward_will_run = torch._C._will_engine_execute_node
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 unsafe_view = torch.ops.aten._unsafe_view

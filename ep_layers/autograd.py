@@ -10,12 +10,14 @@ between the two, so it is one node, which costs the host half as much.
 import abc
 import functools
 from collections.abc import Callable
-from typing import Generic, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import Generic, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from ep_layers import _torch_internals as internals
 from ep_layers.errors import InvalidInput
 from ep_layers.plan import Dispatched, Plan, build, weight_dtype
 from ep_layers.transport.base import (
@@ -43,6 +45,15 @@ T = TypeVar("T")
 P = ParamSpec("P")
 Gradients = tuple[Tensor | None, ...]
 _NEEDS_GRAD = ROWS_NEED_GRAD | WEIGHTS_NEED_GRAD
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Returnable(Dispatched):
+    """Rows whose only consumer may start the dispatch's backward pass from inside its own."""
+
+    # Starts to send the gradients that the consumer will return for `tokens` and `weights`, and
+    # calls a function beside that transfer.
+    overlap_backward: Callable[[Gradients, Callable[[], None]], None]
 
 
 def dispatch(
@@ -99,6 +110,24 @@ def start_combine(
     backward = _CombineBackward(connection, request.header, plan)
     joint = _start(backward, rows, weights)
     return _Hook(connection, COMBINE, lambda: _join(backward, joint, [_sum_of(wait)])[0])
+
+
+def returnable(got: Dispatched) -> Dispatched:
+    """A dispatch's own result as a `Returnable`, if it has a backward pass."""
+    if (node := got.tokens.grad_fn or got.weights.grad_fn) is None:
+        return got
+
+    backward = cast(_DispatchBackward, cast(_Context, node).reverse)
+
+    def overlap_backward(grads: Gradients, work: Callable[[], None]) -> None:
+        if internals.backward_will_run(node):
+            backward.start_early(grads)
+        try:
+            work()
+        except RuntimeError as error:  # it is too late to tell the other ranks in the transfer
+            backward.connection.group.raise_on_all(error)
+
+    return build(Returnable, **vars(got), overlap_backward=overlap_backward)
 
 
 def redispatch(x: Tensor, plan: Plan) -> Callable[[], Tensor]:
@@ -277,6 +306,7 @@ class _Backward(abc.ABC):
 class _DispatchBackward(_Backward):
     name, direction = "dispatch_backward", COMBINE
     _wait: Callable[[], Combined]
+    _early: tuple[Gradients, list[object]] | None = None  # held, so that no address is reused
 
     def mark_results(self, ctx: _Context, results: list[Tensor]) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -286,7 +316,21 @@ class _DispatchBackward(_Backward):
             ctx.mark_non_differentiable(results[1])
         return tuple(results)
 
+    def start_early(self, grads: Gradients) -> None:
+        stats, self._early = self.connection.stats, None
+        began = stats.begin(f"{self.name}.start")
+        try:
+            self.start(grads, blocking=False)
+            self._early = grads, _identities(grads)
+        finally:
+            stats.end(self.direction, began)
+
     def start(self, grads: Gradients, blocking: bool) -> None:
+        early, self._early = self._early, None
+        if early is not None:
+            if early[1] == _identities(grads):
+                return
+            self._wait()  # a hook has changed the gradients or added to them, so they go again
         plan, header, transport = self.plan, self.header, self.connection.connected()
         rows, values = grads
         if not header.flags & ROWS_NEED_GRAD:
@@ -310,6 +354,10 @@ class _DispatchBackward(_Backward):
             return None, None
         _ = ctx.saved_tensors  # raises in a second backward pass
         return arrived
+
+
+def _identities(grads: Gradients) -> list[object]:
+    return [g if g is None else (g.data_ptr(), g.stride(), internals.version_of(g)) for g in grads]
 
 
 class _CombineBackward(_Backward):

@@ -29,6 +29,14 @@ def test_autograd_and_the_profiler():
     internals.foreach_mul_([x.grad], 2)
     assert internals.version_of(x.grad) > before and internals.foreach_norm([x.grad], 1)[0] == 4
 
+    first, second, will_run = x * 2, x * 3, []
+    (total := first + second).register_hook(
+        lambda _: will_run.append(internals.backward_will_run(second.grad_fn))
+    )
+    for wanted in x, first:
+        torch.autograd.grad(total.sum(), wanted, retain_graph=True)
+    assert will_run == [True, False]
+
     assert not internals.is_profiling() and not internals.in_selective_checkpoint()
     with torch.profiler.profile() as profiler, internals.ProfilerRange("ours"):
         assert internals.is_profiling()

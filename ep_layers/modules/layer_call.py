@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ep_layers import autograd
 from ep_layers.dispatcher import (
     Dispatcher,
     connection_of,
@@ -84,6 +85,10 @@ class LayerCall:
         self._weighted_combine, self._recompute_dispatch = weighted_combine, recompute_dispatch
         self._num_chunks = self._dispatches_left = self._combines_left = num_chunks
         self._selective = selective_checkpoint.active()
+        # The experts may send their rows' gradients back before they compute their weights'.
+        self._returns_early = (
+            site.reader == Reader.OWN_EXPERTS and not self._selective and dispatcher.num_ranks > 1
+        )
         self._gathers = False  # the experts read x in place, and sum their own results
         self.error: str | None = None  # why this rank refuses the call
         self.output_shape: torch.Size | None = None  # None: [T, H]
@@ -189,6 +194,8 @@ class LayerCall:
     ) -> ExpertOutput:
         forward = self._experts_forward
         recomputes = self._recompute_dispatch and torch.is_grad_enabled() and not self._gathers
+        if self._returns_early:
+            got = autograd.returnable(got)
         try:
             if recomputes:
                 rows = run_without_keeping_rows(forward, got, tokens, chunk_weights)

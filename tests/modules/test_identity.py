@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import ep_layers as ep
-from ep_layers.modules.experts import fused as fused_experts
+from ep_layers.kernels.experts.segments import Segments
 from ep_layers.modules.experts import grouped_gemm
 from tests.backends import ONE_NODE, TWO_NODES, on_ranks, on_rows, row
 from tests.trip import caught
@@ -270,8 +270,8 @@ def products_fail(env, name):
         for kind in kinds if env.rank == 1 else []:
             stack.enter_context(mock.patch.object(kind, name, fail))
         if env.rank == 1:
-            fused = "forward" if name == "rows" else "_weight_grad"
-            stack.enter_context(mock.patch.object(fused_experts._FusedGemms, fused, fail))
+            fused = "up" if name == "rows" else "new_weight_grad"
+            stack.enter_context(mock.patch.object(Segments, fused, fail))
         yield
 
 

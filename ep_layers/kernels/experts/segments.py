@@ -97,24 +97,23 @@ class Segments:
         self._launch(Problem(Gemm.UP_BACKWARD, *grad, matrices, out, width))
         return out
 
+    def new_weight_grad(self, left: Rows, right: Rows) -> Tensor:
+        new = left.values.new_empty if self.num_rows else left.values.new_zeros
+        return new(len(self.offsets), left.values.shape[1], right.values.shape[1])
+
     def weight_grad(
-        self, left: Rows, right: Rows, total: Tensor | None = None, longest: int = MAX_ROWS
-    ) -> Tensor:
+        self, left: Rows, right: Rows, out: Tensor, accumulates: bool, longest: int = MAX_ROWS
+    ) -> None:
         """left [N, out], right [N, in] -> [E, out, in]. Only one of the two may be gathered.
 
-        Given `total`, the product is added to that in place. The matrices of segments with more
-        than `longest` rows are not written.
+        The matrices of segments with more than `longest` rows are not written.
         """
-        shape = len(self.offsets), left.values.shape[1], right.values.shape[1]
-        new = left.values.new_empty if self.num_rows else left.values.new_zeros
-        out = new(shape) if total is None else total
         gemm, a, b = Gemm.WEIGHT_GRAD, left, right.values
         if right.row_index is not None:
             gemm, a, b = Gemm.TRANSPOSED_WEIGHT_GRAD, right, left.values
         self._launch(
-            Problem(gemm, *a, b, out, b.shape[1], accumulates=total is not None, longest=longest)
+            Problem(gemm, *a, b, out, b.shape[1], accumulates=accumulates, longest=longest)
         )
-        return out
 
     def _launch(self, problem: Problem) -> None:
         if self.num_rows:  # no rows have no address

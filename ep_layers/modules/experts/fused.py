@@ -79,6 +79,13 @@ class _Saved(NamedTuple):
         return [(t.dtype, t.device, t.shape) for t in self if t is not None]
 
 
+class _WeightGrad(NamedTuple):
+    left: Rows
+    right: Rows
+    out: Tensor
+    adds: bool
+
+
 class _FusedGemms:
     """The six GEMMs of one call. It holds no rows."""
 
@@ -88,6 +95,7 @@ class _FusedGemms:
         _require_fit(got, matrices, activation)
         self.activation, self.counts, self.plan = activation, got.tokens_per_expert_cpu, got.plan
         self.transport, self.has_all_sms = transport_of(got), num_sms is None
+        self.overlap = got.overlap_backward if isinstance(got, autograd.Returnable) else None
         self.connection = connection_of(got.dispatcher) if isinstance(got, Gathered) else None
         num_rows = expected = got.plan.num_rows if self.connection else got.tokens.shape[0]
         if self.counts is None and got.plan.num_tokens:
@@ -114,8 +122,12 @@ class _FusedGemms:
         needs: dict[str, bool],
         totals: dict[str, Tensor],
         hook: Callable[[], Tensor] | None,
-    ) -> dict[str, Tensor | None]:
-        """The gradients that are needed. `hook` gives the rows, if they were dispatched again."""
+    ) -> tuple[dict[str, Tensor | None], list[_WeightGrad]]:
+        """The gradients that are needed, and the GEMMs that must still fill some of them.
+
+        Those are left to run beside the dispatch's backward pass, with their memory allocated.
+        `hook` gives the rows, if they were dispatched again.
+        """
         assert saved.pre is not None
         segments, weights = self.segments, packed(saved.weights)
         grad = Rows(packed(grad_out), saved.row_index)
@@ -123,8 +135,20 @@ class _FusedGemms:
             grad, packed(saved.down), packed(saved.pre), weights, self.activation, needs["down"]
         )
         grads: dict[str, Tensor | None] = {}
+        later: list[_WeightGrad] = []
+
+        def weight_grad(name: str, left: Rows, right: Rows) -> None:
+            """It is added in place to the later chunks' total, if there is one."""
+            adds = name in totals
+            out = packed(totals[name]) if adds else segments.new_weight_grad(left, right)
+            grads[name] = out
+            if self.overlap is None:
+                self._weight_grad(left, right, out, adds)
+            else:
+                later.append(_WeightGrad(left, right, out, adds))
+
         if hidden is not None:
-            grads["down"] = self._weight_grad(grad, Rows(hidden), totals.get("down"))
+            weight_grad("down", grad, Rows(hidden))
         del hidden
         if needs["down_bias"]:
             grads["down_bias"] = self._bias_grad(grad, weights)
@@ -148,13 +172,15 @@ class _FusedGemms:
         rows = saved.rows if hook is None else hook()
         if needs["up"]:
             assert rows is not None
-            right = Rows(packed(rows), saved.row_index)
-            grads["up"] = self._weight_grad(Rows(grad_pre), right, totals.get("up"))
-        return grads
+            weight_grad("up", Rows(grad_pre), Rows(packed(rows), saved.row_index))
+        return grads, later
 
-    def _weight_grad(self, left: Rows, right: Rows, total: Tensor | None) -> Tensor:
-        """A weight gradient, added in place to the later chunks' `total` if there is one."""
-        segments, total = self.segments, None if total is None else packed(total)
+    def weight_grads(self, gemms: list[_WeightGrad]) -> None:
+        for gemm in gemms:
+            self._weight_grad(*gemm)
+
+    def _weight_grad(self, left: Rows, right: Rows, out: Tensor, adds: bool) -> None:
+        segments = self.segments
         # One block sums a whole tile. A segment so long that one of its tiles outlasts a block's
         # even share of all the work goes to cuBLAS, which splits the sum.
         size = left.values.shape[1] * right.values.shape[1]
@@ -164,19 +190,20 @@ class _FusedGemms:
             lengths = self.counts.tolist()
         is_padded = self.connection is None and sum(lengths) != segments.num_rows
         if not lengths or max(lengths) <= longest or is_padded:
-            return segments.weight_grad(left, right, total)
-        result = segments.weight_grad(left, right, total, longest)
+            return segments.weight_grad(left, right, out, adds)
+        segments.weight_grad(left, right, out, adds, longest)
         ends = itertools.accumulate(lengths, initial=0)
         for expert, (start, end) in enumerate(itertools.pairwise(ends)):
             if end - start > longest:
                 factors = left.between(start, end).mT, right.between(start, end)
-                result[expert].addmm_(*factors, beta=0 if total is None else 1)
-        return result
+                out[expert].addmm_(*factors, beta=int(adds))
 
     def _bias_grad(self, grad: Rows, scales: Tensor) -> Tensor:
         """Each segment's sum of grad * scales, [E/R, columns]."""
-        column = F.pad(scales.to(grad.values.dtype)[:, None], (0, ALIGNMENT - 1))
-        return self.segments.weight_grad(grad, Rows(packed(column)))[..., 0].contiguous()
+        column = Rows(packed(F.pad(scales.to(grad.values.dtype)[:, None], (0, ALIGNMENT - 1))))
+        out = self.segments.new_weight_grad(grad, column)
+        self.segments.weight_grad(grad, column, out, accumulates=False)
+        return out[..., 0].contiguous()
 
 
 def _require_fit(got: Dispatched, matrices: Matrices, activation: str) -> None:
@@ -212,7 +239,7 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *totals: Tensor) -> tuple[Tensor | None, ...]:
         gemms: _FusedGemms = ctx.gemms
         needs = dict(zip(_INPUTS, ctx.needs_input_grad[1:], strict=True))
-        passed, grads = dict(zip(ctx.passes_on, totals, strict=True)), {}
+        passed = dict(zip(ctx.passes_on, totals, strict=True))
         saved = _Saved(*ctx.saved_tensors)  # a checkpoint may run the layer again here
         if saved.layouts() != ctx.layouts:  # which autograd does not notice behind `.data`
             raise InvalidInput(
@@ -220,10 +247,15 @@ class _Fused(torch.autograd.Function):
                 "the forward pass; run backward first"
             )
         hook = None if ctx.redispatch is None else ctx.redispatch()
+        grads: dict[str, Tensor | None] = {}
+        later: list[_WeightGrad] = []
         try:
-            grads = gemms.backward(grad, saved, needs, passed, hook)
+            grads, later = gemms.backward(grad, saved, needs, passed, hook)
         except RuntimeError as error:
             if gemms.transport is None:
                 raise
             gemms.transport.fail_next(error)
+        if later and gemms.overlap is not None:
+            by_row = grads.get("rows"), grads.get("weights")
+            gemms.overlap(by_row, lambda: gemms.weight_grads(later))
         return None, *map(grads.get, _INPUTS)

@@ -19,9 +19,9 @@ ACTIVATIONS = ["swiglu", "geglu", "clamped_swiglu", "squared_relu"]
 
 
 @contextlib.contextmanager
-def launches():
+def launches(seen=None):
     """A list of the fused GEMMs that are launched: their kernels' module, and the problem."""
-    seen, launch = [], Segments._launch
+    seen, launch = [] if seen is None else seen, Segments._launch
 
     def record(self, problem):
         seen.append((self._kernels.__name__.rpartition(".")[2], problem))
