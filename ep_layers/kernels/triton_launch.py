@@ -6,7 +6,6 @@ from triton import JITFunction
 from triton.runtime import driver
 
 _compiled: dict[tuple[object, ...], Any] = {}
-num_launches = 0  # in this process
 
 
 def launch(
@@ -23,8 +22,6 @@ def launch(
     `key` must name all that Triton compiles the kernel for: constants, dtypes, which arguments
     are None, and the integers and alignments that it specializes on.
     """
-    global num_launches
-    num_launches += 1
     key = id(kernel), device, warps, stages, key
     if (compiled := _compiled.get(key)) is None:  # always so in the interpreter
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import ep_layers as ep
 from ep_layers.modules.experts import grouped_gemm
+from ep_layers.transport.peer.inflight import InFlightTensors
 from tests.backends import NO_GROUP, ONE_NODE, on_ranks, on_rows, row
 from tests.modules.cases import Case, Trial, poison
 
@@ -114,6 +115,11 @@ def test_spare_rows_are_zeroed_only_where_something_may_read_them(env, mode, rea
     experts, zeroed = _Scale() if reader == "custom experts" else None, []
     layer = ep.EPMoELayer(64, 8, 8, 2, experts=experts, **options).to(env.device, torch.bfloat16)
 
+    def full_of_nan(self, shape, dtype, new=InFlightTensors.new):
+        """New memory may hold zeros by chance."""
+        tensor = new(self, shape, dtype)
+        return tensor.fill_(torch.nan) if dtype == torch.bfloat16 else tensor
+
     def look(rows):
         zeroed.append(not rows[128:].any())
 
@@ -123,11 +129,11 @@ def test_spare_rows_are_zeroed_only_where_something_may_read_them(env, mode, rea
 
     layer.experts.register_forward_hook(watch)
     x = torch.randn(16, 64, device=env.device, dtype=torch.bfloat16, requires_grad=True)
-    with torch.autograd.set_detect_anomaly(reader == "anomaly detection"):
-        poison(env.device)
-        y = layer(x)
-        poison(env.device)
-        grads = torch.autograd.grad(y.sum(), [x, *layer.parameters()])
+    with (
+        torch.autograd.set_detect_anomaly(reader == "anomaly detection"),
+        mock.patch.object(InFlightTensors, "new", full_of_nan),
+    ):
+        grads = torch.autograd.grad(layer(x).sum(), [x, *layer.parameters()])
     layer.dispatcher.check()
     assert zeroed == [reader != "own experts"] * 2
     assert all(grad.isfinite().all() for grad in grads)

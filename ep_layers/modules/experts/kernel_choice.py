@@ -22,7 +22,8 @@ _log = logging.getLogger("ep_layers")
 def unsupported_reason(rows: Tensor, width: int, num_rows: int, required: bool) -> str | None:
     """Why the fused kernels do not run `num_rows` rows like `rows` through experts of this `width`.
 
-    Unless they are `required`, GPUs after Hopper keep PyTorch's grouped GEMM.
+    Unless they are `required`, PyTorch's grouped GEMM stays on GPUs after Hopper, and on a Hopper
+    without the extension, where it is faster than the Triton kernels.
     """
     major = capability(rows.device)
     interpreted = not rows.is_cuda and os.environ.get("TRITON_INTERPRET") == "1"
@@ -30,6 +31,8 @@ def unsupported_reason(rows: Tensor, width: int, num_rows: int, required: bool) 
         return f"the rows are on {rows.device}, which is not a GPU of compute capability 8 or later"
     if major > 9 and not required:
         return f"they are not the default for compute capability {major}"
+    if major == 9 and rows.dtype == torch.bfloat16 and not (required or _has_extension()):
+        return "the CUDA extension is missing"
     if rows.dtype not in (torch.bfloat16, torch.float16):
         return f"the rows are {rows.dtype}, not torch.bfloat16 or torch.float16"
     hidden_size = rows.shape[1]

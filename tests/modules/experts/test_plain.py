@@ -42,7 +42,7 @@ def test_few_rows_need_no_counts_on_the_host(counts, bias):
         (7, True, None, None),
         (8, True, "portable", "portable"),
         (9, True, "hopper", "hopper"),
-        (9, False, "portable", "portable"),
+        (9, False, None, "portable"),
         (10, True, None, "portable"),
     ],
 )
