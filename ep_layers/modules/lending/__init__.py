@@ -1,0 +1,1 @@
+"""Redundant experts: in each call, busy ranks lend experts to idle ones."""
