@@ -166,6 +166,22 @@ class LayerCall:
 
         return Stage(self, run_experts)
 
+    # In place of the three steps, for a schedule that gives each of these three a stream and an
+    # autograd graph of its own. It may detach the rows and weights between them. One chunk only.
+
+    def dispatch_apart(self, tokens: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Dispatched:
+        self._returns_early = False
+        self._chunks = [Chunk(tokens, topk_idx, topk_weights)]
+        self._dispatch(self._chunks[0], overlap=False)
+        return self._dispatches.pop()()
+
+    def compute_apart(self, got: Dispatched) -> Tensor:
+        return self._compute(got, self._chunks.pop().tokens, None).rows
+
+    def combine_apart(self, rows: Tensor, plan: Plan) -> Tensor:
+        self._combine(ExpertOutput(rows, plan, None), overlap=False)
+        return self.finish()
+
     def __enter__(self) -> Self:
         return self
 
