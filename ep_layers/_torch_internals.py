@@ -57,19 +57,26 @@ def is_profiling() -> bool:
 
 reparametrize = _reparametrize_module
 find_tensors = _find_tensors
-active_ddp = DistributedDataParallel._get_active_ddp_module
 fsdp_roots = _module_state_mapping  # its keys are the modules that FSDP has been applied to
 FSDP_MARK = "_is_fsdp_managed_module"
 # The names of a function of torch.distributed.utils, and of a method of GradScaler.
 BROADCAST_MODULE, CHECK_OVERFLOW = "_sync_module_states", "_check_inf_per_device"
 
 
+def active_ddp() -> DistributedDataParallel | None:
+    """The one whose forward pass is running. The compiler can trace this, but not DDP's getter."""
+    return DistributedDataParallel._active_ddp_module
+
+
 def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., object]]:
     return module._forward_pre_hooks.values()
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_forward_hooks(module: nn.Module, except_for: tuple[type, ...] = ()) -> bool:
+    before = [
+        hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, except_for)
+    ]
+    return bool(module._forward_hooks or before)
 
 
 def own_parameters(module: nn.Module) -> MutableMapping[str, Tensor | None]:
@@ -182,12 +189,13 @@ def ordered_effect() -> Any:
 
 
 @functools.cache
-def keep_in_order(operator: Any) -> None:
-    """Make Inductor run an operator with an ordered effect in its order. This imports Inductor.
+def keep_in_order(operator: Any, has_effect: bool = True) -> None:
+    """Make Inductor run an operator in order with those of ordered effect. This imports Inductor.
 
     Inductor (PyTorch 2.11 and 2.13) files the tie between two such operators under a buffer's name
     and looks it up under an operation's. So it swaps them to save memory, differently on ranks
-    whose shapes differ. This lowering files the tie where the scheduler looks.
+    whose shapes differ. This lowering files the tie where the scheduler looks, and adds an
+    operator without the effect to the same chain.
     """
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
@@ -199,8 +207,11 @@ def keep_in_order(operator: Any) -> None:
         previous, start = graph.effectful_ops.get(ordered_effect()), len(graph.operations)
         result = call(*args, **kwargs)
         for new in graph.operations[start:]:
-            if previous is not None and isinstance(new, ir.FallbackKernel):
-                graph.additional_star_deps[new.get_operation_name()].add(previous.get_name())
+            if isinstance(new, ir.FallbackKernel) and new.op_overload is operator:
+                if previous is not None:
+                    graph.additional_star_deps[new.get_operation_name()].add(previous.get_name())
+                if not has_effect:
+                    graph.effectful_ops[ordered_effect()] = new
         return result
 
     lowering.lowerings[operator] = lower

@@ -4,11 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from ep_layers import autograd, call_checks
+from ep_layers import autograd, call_checks, operators
 from ep_layers.choices import MODES, QUANTIZATIONS, TRANSPORTS
+from ep_layers.operators import CarriedPlan
 from ep_layers.plan import Dispatched, Plan
 from ep_layers.transport.base import Options, transport_plan
 from ep_layers.transport.caller import CallSite
@@ -94,6 +97,7 @@ class Dispatcher:
         )
         options.check(group.size)
         self._connection = Connection(group, options)
+        self._carrier = operators.carrier_of(self._connection)
 
     def dispatch(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Dispatched:
         """Send each token to its experts. Its backward pass is a combine.
@@ -115,6 +119,8 @@ class Dispatcher:
             RankMismatch: If the ranks differ in their options, call, H, dtype or gradient needs.
             PeerTimeout: If a rank does not arrive within `timeout`.
         """
+        if is_dynamo_compiling():
+            return dispatch_as_operator(self, x, topk_idx, topk_weights)
         return dispatch_from(None, self, x, topk_idx, topk_weights)
 
     def start_dispatch(
@@ -128,6 +134,9 @@ class Dispatcher:
         Returns:
             A hook that waits for the transfer and returns its result. It may be called again.
         """
+        if is_dynamo_compiling():
+            got = dispatch_as_operator(self, x, topk_idx, topk_weights)
+            return lambda: got
         return start_dispatch_from(None, self, x, topk_idx, topk_weights)
 
     def combine(self, rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
@@ -147,6 +156,8 @@ class Dispatcher:
             InvalidInput: If `plan` comes from no dispatch on this group and transport. With one
                 rank, also for any other bad argument.
         """
+        if type(plan) is CarriedPlan or is_dynamo_compiling():
+            return _combine_as_operator(self, rows, plan, weights)
         connection, stats, plan = self._connection, self._connection.stats, transport_plan(plan)
         began = stats.begin("combine")
         try:
@@ -166,6 +177,9 @@ class Dispatcher:
         Returns:
             A hook that waits for the transfer and returns its result. It may be called again.
         """
+        if type(plan) is CarriedPlan or is_dynamo_compiling():
+            y = _combine_as_operator(self, rows, plan, weights)
+            return lambda: y
         connection, stats, plan = self._connection, self._connection.stats, transport_plan(plan)
         began = stats.begin("combine.start")
         try:
@@ -302,6 +316,27 @@ class Dispatcher:
 
 def connection_of(dispatcher: Dispatcher) -> Connection:
     return dispatcher._connection
+
+
+def dispatch_as_operator(
+    dispatcher: Dispatcher, x: Tensor, topk_idx: Tensor, weights: Tensor
+) -> Dispatched:
+    """A dispatch that the compiler or a checkpoint's policy can see, as it will the combine."""
+    if not operators.can_dispatch(x, topk_idx, weights):
+        return torch.compiler.disable(dispatch_from)(None, dispatcher, x, topk_idx, weights)
+    options, num_local = dispatcher._connection.options, dispatcher.num_local_experts
+    return operators.dispatch(dispatcher._carrier, options, num_local, x, topk_idx, weights)
+
+
+def _combine_as_operator(
+    dispatcher: Dispatcher, rows: Tensor, plan: Plan, weights: Tensor | None
+) -> Tensor:
+    if isinstance(plan, CarriedPlan) and operators.can_combine(rows, weights):
+        return operators.combine(dispatcher._carrier, rows, plan, weights)
+    eager = torch.compiler.disable(
+        lambda: dispatcher.combine(rows, operators.uncarried(plan), weights)
+    )
+    return eager()
 
 
 def dispatch_from(

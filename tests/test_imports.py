@@ -16,6 +16,7 @@ ORDER = [
     "training",
     "modules",
     "dispatcher",
+    "operators",
     "call_checks",
     "autograd",
     "transport",

@@ -3,6 +3,7 @@
 A mark on the tensor itself would be lost by deepcopy, to_empty and load_state_dict(assign=True).
 """
 
+import abc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,6 +41,16 @@ class LayerState:
     gathered: Gathered | None = None
 
 
+class ParameterHook(abc.ABC):
+    """A forward pre-hook that only attends to its module's own parameters.
+
+    A compiled layer calls it from inside its operator, so it is no graph break.
+    """
+
+    @abc.abstractmethod
+    def __call__(self, module: nn.Module, args: object) -> None: ...
+
+
 class CompileHandle:
     """Leads from a compiled graph back to a layer's eager code. A copy of the layer makes its own.
 
@@ -53,6 +64,15 @@ class CompileHandle:
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
+
+
+def mark_stand_in(leaf: Tensor) -> None:
+    """It takes a parameter's place inside a compiled layer, and the parameter gets its gradient."""
+    vars(leaf)["is_stand_in"] = True
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    return "is_stand_in" in vars(tensor)
 
 
 live_layers: "weakref.WeakKeyDictionary[nn.Module, LayerState]" = weakref.WeakKeyDictionary()

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_layers import _torch_internals as internals
+from ep_layers.modules.registry import ParameterHook, is_stand_in
 from ep_layers.modules.sharding import experts_of
 
 
@@ -33,7 +34,7 @@ def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-class GradientHooks:
+class GradientHooks(ParameterHook):
     """A forward pre-hook of one module of experts, which hooks its parameters' gradients."""
 
     def __init__(self, num_ep_ranks: int) -> None:
@@ -52,7 +53,11 @@ class GradientHooks:
             Reducer(experts).begin_forward()
         # Here, not in prepare_ddp, so as to catch parameters that were replaced or thawed since.
         for parameter in experts.parameters():
-            if parameter.requires_grad and parameter not in self._hooked:
+            if (
+                parameter.requires_grad
+                and parameter not in self._hooked
+                and not is_stand_in(parameter)
+            ):
                 self._hooked[parameter] = True
                 parameter.register_hook(functools.partial(self._scale, id(parameter)))
                 parameter.register_post_accumulate_grad_hook(self._accumulated)
@@ -237,22 +242,34 @@ def attach(root: nn.Module) -> None:
 
 
 def _reducer_for(root: nn.Module) -> Reducer | None:
-    """None where the call is not the start of a pass: inside DDP, or run again by a checkpoint."""
-    nested = internals.active_ddp() is not None
-    if nested or not torch.is_grad_enabled() or internals.backward_pass_id() != -1:
+    """None where the call is not the start of a pass, as when a checkpoint runs it again."""
+    if not torch.is_grad_enabled() or internals.backward_pass_id() != -1:
         return None
     if root not in reducers:
         reducers[root] = Reducer(root)
     return reducers[root]
 
 
-@eagerly
+# Inside DDP these two do nothing, and the compiler can see that without a graph break.
+
+
 def _before_forward(root: nn.Module, args: object) -> None:
+    if internals.active_ddp() is None:
+        _begin_forward(root)
+
+
+def _after_forward(root: nn.Module, args: object, output: object) -> None:
+    if internals.active_ddp() is None:
+        _end_forward(root, output)
+
+
+@eagerly
+def _begin_forward(root: nn.Module) -> None:
     if (reducer := _reducer_for(root)) is not None:
         reducer.begin_forward()
 
 
 @eagerly
-def _after_forward(root: nn.Module, args: object, output: object) -> None:
+def _end_forward(root: nn.Module, output: object) -> None:
     if (reducer := _reducer_for(root)) is not None:
         reducer.end_forward(output)

@@ -14,7 +14,7 @@ from ep_layers.errors import InvalidInput
 from ep_layers.modules import layer_checks, refusal
 from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.layer_checks import Callback, LayerInputs
-from ep_layers.modules.registry import CompileHandle, compile_handles
+from ep_layers.modules.registry import CompileHandle, ParameterHook, compile_handles, mark_stand_in
 from ep_layers.modules.router.custom import CustomRouter
 from ep_layers.modules.torch_compile import nested_autograd
 
@@ -60,7 +60,7 @@ def _fits_operator(layer: "EPMoELayer", tensors: list[Tensor], callbacks: list[C
     if type(layer.experts) is not Experts or layer.experts.down_proj.is_meta:
         return False
     for part in layer.modules():
-        hooked = part is not layer and internals.has_forward_hooks(part)
+        hooked = part is not layer and internals.has_forward_hooks(part, (ParameterHook,))
         if hooked or isinstance(part, CustomRouter):
             return False
     for tensor in [*tensors, *layer.parameters()]:
@@ -119,11 +119,16 @@ def _layer(
     """The output and its tape. `inputs` are the parameters, x and, if `routed`, topk_weights."""
     layer, found = _look_up(handle)
     names = list(_used_parameters(layer, routed))
+    for hook in internals.forward_pre_hooks(layer.experts):
+        if isinstance(hook, ParameterHook):
+            hook(layer.experts, ())
     # Backward may read these two after the compiler has reused their memory.
     ids, padding = (None if t is None else t.clone() for t in (topk_idx, padding_mask))
 
     def run(leaves: list[Tensor]) -> Tensor:
         x, weights = leaves[len(names)], leaves[-1] if routed else None
+        for leaf in leaves[: len(names)] if any(needs) else ():
+            mark_stand_in(leaf)
         casts = autocast and dtype != torch.float64
         with (
             internals.reparametrize(layer, dict(zip(names, leaves, strict=False))),

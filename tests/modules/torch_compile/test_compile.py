@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
@@ -65,6 +66,20 @@ def test_ranks_match_eager_in_one_graph(env, options):
     x = x[:, : 3 * env.rank]  # rank 0 is idle, and only some ranks compile again
     torch.testing.assert_close(step(run, layer, x), step(eager, eager, x))
     layer.dispatcher.check()
+
+
+@on_ranks(4, "cpu")
+@pytest.mark.parametrize("ep_size", [4, 2])
+def test_prepare_ddp_leaves_one_graph(env, ep_size):
+    ep_group, replicas = env.group, None
+    if ep_size == 2:
+        ep_group, replicas = env.subgroups([[0, 1], [2, 3]]), env.subgroups([[0, 2], [1, 3]])
+    models, x = [], torch.randn(5, H, generator=torch.Generator().manual_seed(env.rank))
+    for layer, wrap in zip(twins(ep_group=ep_group), (whole, lambda each: each), strict=True):
+        ep.prepare_ddp(layer, expert_dp_group=replicas)
+        models.append((DistributedDataParallel(wrap(layer), process_group=env.group), layer))
+    for _ in range(2):
+        torch.testing.assert_close(*(step(ddp, layer, x) for ddp, layer in models))
 
 
 @on_ranks(2)
