@@ -66,7 +66,8 @@ using CombineFields =
 using ForwardingFields = std::tuple<PlanFields, ForwardingStep, Address, Address, OutputFields>;
 using WeightGradFields = std::tuple<PlanFields, int, int, Address, Address, Address, Address>;
 using GemmFields = std::tuple<Address, Address, Address, Address, Address, Address, int, int, int,
-                              int, int, Address, Address, Address, Address, Address, bool, int>;
+                              int, int, Address, Address, Address, Address, Address, bool, int,
+                              bool, bool, int, Address, Address, Address, int>;
 using SettingsFields = std::tuple<std::string, int, bool, double, Address>;
 
 Plan plan_of(const PlanFields& fields) {
@@ -166,14 +167,35 @@ void combine_weight_grad(Launcher& launcher, const WeightGradFields& fields, Add
 void launch_gemm(int gemm, bool is_half, const GemmFields& fields, int num_sms, int cluster_size,
                  int device, Address stream) {
   const auto& [a, row_index, b, out, offsets, counter, num_experts, num_rows, a_columns, width,
-               activation, pre, grad_pre, bias, weights, shares, accumulates, longest] = fields;
-  experts::launch_gemm(
-      static_cast<experts::Gemm>(gemm), is_half,
-      {at<void>(a), at<int>(row_index), at<void>(b), at<void>(out), at<int>(offsets),
-       at<uint32_t>(counter), num_experts, num_rows, a_columns, width,
-       static_cast<experts::Activation>(activation), at<void>(pre), at<void>(grad_pre),
-       at<void>(bias), at<float>(weights), at<float>(shares), accumulates, longest},
-      num_sms, cluster_size, device, stream);
+               activation, pre, grad_pre, bias, weights, shares, accumulates, longest, skips_empty,
+               is_wide, first_segment, table, thin_a, thin_b, rank] = fields;
+  experts::launch_gemm(static_cast<experts::Gemm>(gemm), is_half,
+                       {at<void>(a),
+                        at<int>(row_index),
+                        at<void>(b),
+                        at<void>(out),
+                        at<int>(offsets),
+                        at<uint32_t>(counter),
+                        num_experts,
+                        num_rows,
+                        a_columns,
+                        width,
+                        static_cast<experts::Activation>(activation),
+                        at<void>(pre),
+                        at<void>(grad_pre),
+                        at<void>(bias),
+                        at<float>(weights),
+                        at<float>(shares),
+                        accumulates,
+                        longest,
+                        skips_empty,
+                        is_wide,
+                        first_segment,
+                        at<int64_t>(table),
+                        at<void>(thin_a),
+                        at<void>(thin_b),
+                        rank},
+                       num_sms, cluster_size, device, stream);
 }
 
 void bind_mapping(py::module_& m) {

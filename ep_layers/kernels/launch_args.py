@@ -121,6 +121,13 @@ class GemmArgs(NamedTuple):
     shares: int
     accumulates: bool
     longest: int
+    skips_empty: bool
+    is_wide: bool
+    first_segment: int
+    table: int
+    thin_a: int
+    thin_b: int
+    rank: int
 
 
 def _constructor(named_tuple: Callable[P, T]) -> Callable[P, T]:

@@ -22,8 +22,8 @@ from ep_layers.errors import EPError
 from ep_layers.kernels.experts.problem import MAX_GATHERED_ELEMENTS
 from ep_layers.modules import refusal, selective_checkpoint
 from ep_layers.modules.experts import gather
+from ep_layers.modules.experts.base import GroupedExperts
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
-from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.experts.recompute import run_without_keeping_rows
 from ep_layers.modules.selective_checkpoint import SavedTransfer
 from ep_layers.plan import Dispatched, Plan
@@ -77,7 +77,7 @@ class LayerCall:
         num_chunks: int = 1,
         recompute_dispatch: bool = False,
     ) -> None:
-        if isinstance(experts, Experts):
+        if isinstance(experts, GroupedExperts):
             site = CallSite(site.caller, site.options, Reader.OWN_EXPERTS)
         self._dispatcher, self._site, self._x = dispatcher, site, x
         self._experts = experts
@@ -198,7 +198,7 @@ class LayerCall:
         return (
             gather.only_copies(self._dispatcher)
             and not self._selective
-            and isinstance(experts, Experts)
+            and isinstance(experts, GroupedExperts)
             and tokens.dim() == 2
             and tokens.numel() <= MAX_GATHERED_ELEMENTS
             and all(isinstance(part, Tensor) and part.device == tokens.device for part in routes)

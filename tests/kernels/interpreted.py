@@ -11,8 +11,9 @@ from triton.runtime import interpreter
 
 import ep_layers as ep
 from ep_layers.kernels.experts import portable
-from ep_layers.modules.experts import fused
+from ep_layers.modules.experts import weight_grads
 from ep_layers.transport.group import routing_recorder
+from tests.modules.experts.foreign import Foreign, check_unrounded_sums
 from tests.modules.experts.gathering import check_gather
 from tests.modules.experts.problems import (
     ACTIVATIONS,
@@ -67,6 +68,16 @@ def check_recording():
         assert np.load(path)["hidden"] == 24
 
 
+def check_foreign():
+    small = [17, 0, 5, 0, 3], 40, 24
+    Foreign(*small, parts=True, ranks=(3, 24), bias=True, spare=2, **ON_CPU).check("portable")
+    Foreign(*small, buffers=torch.float16, shift=1, slots=2, **ON_CPU).check("portable")
+    with mock.patch.object(weight_grads, "_LONG_SEGMENT", 4):
+        Foreign(*small, buffers=torch.float32, slots=3, **ON_CPU).check("portable")
+    Foreign(*small, buffers=torch.float32, ranks=(8, 8), gathers=True, **ON_CPU).check("portable")
+    check_unrounded_sums(fused=True, **ON_CPU)
+
+
 def main():
     mend_interpreter()
     mend_masks()
@@ -83,7 +94,7 @@ def main():
         problem.experts.num_sms = 1
         assert_same_bits(problem.run(fused=True), results)
         check_frozen(problem)
-        with mock.patch.object(fused, "_LONG_SEGMENT", 10):
+        with mock.patch.object(weight_grads, "_LONG_SEGMENT", 10):
             Problem([3, 40, 2], 16, 8, **ON_CPU).check_fused("portable")
             check_chunks(Problem([3, 40, 2], 16, 8, **ON_CPU), fused=True)
             check_gather((24, 8, 2, 2), 21, **ON_CPU)
@@ -94,6 +105,7 @@ def main():
         static = {"max_tokens_per_rank": 21, "max_recv_rows": 50, "linear_bias": True}
         for options, num_tokens in (static, 21), ({"num_chunks": 2}, 5), ({}, 0):
             check_gather((40, 16, 3, 2), num_tokens, **options, **ON_CPU)
+        check_foreign()
     check_recording()
     Problem([130, 3], 72, 136, **ON_CPU).check_fused("portable")
     Problem([2, *[0] * 128, 9], 8, 8, **ON_CPU).check_fused("portable")

@@ -39,12 +39,12 @@ class Epilogue {
     const int column =
         tile.column(problem_) + (kTransposes ? first_transposed() : lane % kLanesPerRow * 8);
     const int64_t expert = tile.expert;
+    void* matrix = kIsWeightGrad<kGemm> ? weight_grad_of<T>(problem_, expert) : problem_.out;
     if constexpr (kTransposes) {
-      out_ = at(problem_.out, expert * width + column, problem_.a_columns, top + row);
+      out_ = at(matrix, column, problem_.a_columns, top + row);
       left_ = row < num_rows ? width - column : 0;
     } else {
-      const int64_t above = kIsWeightGrad<kGemm> ? expert * problem_.a_columns : 0;
-      out_ = at(problem_.out, above + top + row, width, column);
+      out_ = at(matrix, top + row, width, column);
       left_ = column < width ? num_rows - row : 0;
     }
     pre_ = int64_t{top + row} * pre_width() + column;

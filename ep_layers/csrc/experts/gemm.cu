@@ -9,6 +9,7 @@
 // do not depend on which cluster draws it.
 #include "epilogue.cuh"
 #include "loader.cuh"
+#include "wide_epilogue.cuh"
 
 namespace ep::experts {
 namespace {
@@ -28,10 +29,10 @@ __device__ __forceinline__ void start_step(Accumulator& sums, Stage stage, int b
   commit_mmas();
 }
 
-template <typename T, Gemm kGemm>
+template <typename T, Gemm kGemm, bool kIsWide>
 __device__ __forceinline__ void run_multiplier(const Problem& problem, int warp) {
   const int box = warp / 4;
-  Epilogue<T, kGemm> epilogue(problem, warp);
+  std::conditional_t<kIsWide, WideEpilogue<kGemm>, Epilogue<T, kGemm>> epilogue(problem, warp);
   TileQueue<kGemm> queue;
   Stage stage;
   Accumulator sums;
@@ -48,7 +49,9 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, int warp)
         start_step<T, kGemm>(sums, stage, box, step > 0);
         wait_for_earlier_mmas();
         stage.release_previous(step > 0);
-        if ((credit += epilogue.kPieces) >= span) {
+        if constexpr (kIsWide) {
+          if (step == max(num_steps - 8, 0) && problem.accumulates) epilogue.prefetch(tile);
+        } else if ((credit += epilogue.kPieces) >= span) {
           credit -= span;
           if (epilogue.is_pending()) epilogue.run_piece();
         }
@@ -76,7 +79,7 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, int warp)
   }
 }
 
-template <typename T, Gemm kGemm>
+template <typename T, Gemm kGemm, bool kIsWide = false>
 __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ GemmArgs args) {
   const int warp = uniform(warp_idx());
   init_barriers(args.problem.row_index != nullptr);
@@ -87,24 +90,28 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
     cluster_sync();
   } else {
     grow_registers<224>();
-    run_multiplier<T, kGemm>(args.problem, warp - kLoaderWarps);
+    run_multiplier<T, kGemm, kIsWide>(args.problem, warp - kLoaderWarps);
     cluster_sync();
   }
 }
 
 template <typename T>
-const void* kernel_of(Gemm gemm) {
+const void* kernel_of(Gemm gemm, bool is_wide) {
   void (*const kernels[kNumGemms])(GemmArgs) = {
-      grouped_gemm<T, kUp>,           grouped_gemm<T, kDown>,
-      grouped_gemm<T, kDownBackward>, grouped_gemm<T, kUpBackward>,
-      grouped_gemm<T, kWeightGrad>,   grouped_gemm<T, kTransposedWeightGrad>};
+      grouped_gemm<T, kUp>,
+      grouped_gemm<T, kDown>,
+      grouped_gemm<T, kDownBackward>,
+      grouped_gemm<T, kUpBackward>,
+      is_wide ? grouped_gemm<T, kWeightGrad, true> : grouped_gemm<T, kWeightGrad>,
+      is_wide ? grouped_gemm<T, kTransposedWeightGrad, true>
+              : grouped_gemm<T, kTransposedWeightGrad>};
   return reinterpret_cast<const void*>(kernels[gemm]);
 }
 
 }  // namespace
 
-const void* gemm_kernel(Gemm gemm, bool is_half) {
-  return is_half ? kernel_of<half>(gemm) : kernel_of<nv_bfloat16>(gemm);
+const void* gemm_kernel(Gemm gemm, bool is_half, bool is_wide) {
+  return is_half ? kernel_of<half>(gemm, is_wide) : kernel_of<nv_bfloat16>(gemm, is_wide);
 }
 
 }  // namespace ep::experts

@@ -3,6 +3,9 @@
 // N rows lie in E segments that end at `offsets`. H is the hidden size and I the expert width. A
 // row of pre-activations has P values: I gates and then I ups, or only the ups. Every matrix is
 // row-major, has 16-bit elements and a multiple of 8 columns, and starts at a multiple of 16 bytes.
+//
+// The experts' matrices in `b`, or a weight gradient's in `out`, follow one another unless there is
+// a table. That gives each one's distance from the pointer, which is not negative, in 16 bytes.
 #pragma once
 
 #include <cuda.h>
@@ -34,6 +37,7 @@ constexpr int kTileColumns = 256;  // of a block's accumulator, which has two bo
 constexpr int kThreads = 384;
 constexpr int kSharedBytes = 226 * 1024;
 constexpr int kRaggedRows = 1 << 30;  // more than any segment has; see `ragged` in launch.cpp
+constexpr int kNearBits = 30;         // of a distance in a table; see `scattered` in launch.cpp
 
 struct Problem {
   const void* a;
@@ -54,14 +58,25 @@ struct Problem {
   float* shares;         // [ceil(I / 256), N], whose sum is the gradient of `weights`
   bool accumulates;      // a weight gradient is added to `out`
   int longest;           // a weight gradient leaves out the experts that have more rows than this
+  bool skips_empty;      // and, rather than write zeros, those that have none
+  bool is_wide;          // its `out` is float32
+  int first_segment;     // its expert e has the rows of segment first_segment + e
+
+  const int64_t* table;  // [E] or null: for `b`, or in a weight gradient for `out`
+
+  // Except in a weight gradient, thin_a [N, rank] × thin_b is added to a × b, as further steps of
+  // the same sum. thin_b is laid out as a `b` with no table, and thin_a is never gathered.
+  const void* thin_a;
+  const void* thin_b;
+  int rank;  // 0: there is no such pair
 };
 
 struct GemmArgs {
-  CUtensorMap a_map, b_map;
+  CUtensorMap a_map, b_map, thin_a_map, thin_b_map;
   Problem problem;
 };
 
-const void* gemm_kernel(Gemm gemm, bool is_half);
+const void* gemm_kernel(Gemm gemm, bool is_half, bool is_wide);
 
 // Loads the kernels on a device of compute capability 9.0.
 void load_gemms(int device);

@@ -209,6 +209,34 @@ __device__ void add_if(bool condition, T* address, uint4 value) {
 
 #undef EP_WRITE_IF
 
+// Stores one or two floats, or with kAdds adds them to those in memory.
+#define EP_WRITE_IF(instruction, values)                                                \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p " instruction " [%0], " values \
+               "; }" ::"l"(address),                                                    \
+               "f"(low), "f"(high), "r"(int{condition})                                 \
+               : "memory")
+
+template <bool kAdds>
+__device__ void write_if(bool condition, float* address, float low, float high) {
+  if constexpr (kAdds) {
+    EP_WRITE_IF("red.global.add.v2.f32", "{%1, %2}");
+  } else {
+    EP_WRITE_IF("st.global.v2.f32", "{%1, %2}");
+  }
+}
+
+template <bool kAdds>
+__device__ void write_if(bool condition, float* address, float low) {
+  const float high = 0;
+  if constexpr (kAdds) {
+    EP_WRITE_IF("red.global.add.f32", "%1");
+  } else {
+    EP_WRITE_IF("st.global.f32", "%1");
+  }
+}
+
+#undef EP_WRITE_IF
+
 // For the last use of these bytes, which then leave the caches first.
 __device__ inline void load_if(bool condition, const void* address, uint4& value) {
   asm volatile(

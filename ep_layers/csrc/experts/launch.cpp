@@ -29,6 +29,13 @@ CUtensorMap stacked(const void* matrices, cuuint64_t count, cuuint64_t rows, cuu
   return encode(matrices, {columns, rows, count, 1}, {pitch, rows * pitch, rows * pitch});
 }
 
+// One map for matrices at any addresses. The last two coordinates are the low kNearBits bits and
+// the other bits of a matrix's distance from `lowest`, in 16 bytes.
+CUtensorMap scattered(const void* lowest, cuuint64_t rows, cuuint64_t columns) {
+  constexpr cuuint64_t kNear = 1ull << kNearBits;
+  return encode(lowest, {columns, rows, kNear, 1 << 23}, {2 * columns, 16, 16 * kNear});
+}
+
 // One map for all segments, in which a load chooses where the rows end. With C = kRaggedRows, the
 // coordinates (column, C - (end - row), end, C) give the address of `row`: the last stride takes
 // C rows off again, as C · 2^35 wraps to zero. The second coordinate leaves its bounds at `end`.
@@ -38,18 +45,21 @@ CUtensorMap ragged(const void* rows, cuuint64_t columns) {
   return encode(rows, {columns, kRaggedRows, kAny, kAny}, {pitch, pitch, (1ull << 35) - pitch});
 }
 
-CUtensorMap map_of_b(Gemm gemm, const Problem& problem) {
-  const int count = problem.num_experts, depth = problem.a_columns, width = problem.width;
+CUtensorMap map_of_b(Gemm gemm, const Problem& problem, const void* b, int depth, bool has_table) {
+  const int width = problem.width;
+  const auto matrices = [&](int rows, int columns) {
+    return has_table ? scattered(b, rows, columns) : stacked(b, problem.num_experts, rows, columns);
+  };
   switch (gemm) {
     case kUp:
-      return stacked(problem.b, count, (problem.activation == kSquaredRelu ? 1 : 2) * width, depth);
+      return matrices((problem.activation == kSquaredRelu ? 1 : 2) * width, depth);
     case kDown:
-      return stacked(problem.b, count, width, depth);
+      return matrices(width, depth);
     case kDownBackward:
     case kUpBackward:
-      return stacked(problem.b, count, depth, width);
+      return matrices(depth, width);
     default:
-      return ragged(problem.b, width);
+      return ragged(b, width);
   }
 }
 
@@ -59,9 +69,11 @@ void load_gemms(int device) {
   DeviceGuard guard(device);
   for (int gemm = 0; gemm < kNumGemms; ++gemm) {
     for (bool is_half : {false, true}) {
-      check(cudaFuncSetAttribute(gemm_kernel(static_cast<Gemm>(gemm), is_half),
-                                 cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-            "loading");
+      for (bool is_wide : {false, true}) {
+        check(cudaFuncSetAttribute(gemm_kernel(static_cast<Gemm>(gemm), is_half, is_wide),
+                                   cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+              "loading");
+      }
     }
   }
 }
@@ -69,15 +81,21 @@ void load_gemms(int device) {
 void launch_gemm(Gemm gemm, bool is_half, const Problem& problem, int num_sms, int cluster_size,
                  int device, uintptr_t stream) {
   DeviceGuard guard(device);
-  GemmArgs args = {{}, map_of_b(gemm, problem), problem};
+  GemmArgs args = {{}, {}, {}, {}, problem};
+  args.b_map = map_of_b(gemm, problem, problem.b, problem.a_columns, problem.table != nullptr);
   if (!problem.row_index) args.a_map = ragged(problem.a, problem.a_columns);
+  if (problem.rank > 0) {
+    args.thin_a_map = ragged(problem.thin_a, problem.rank);
+    args.thin_b_map = map_of_b(gemm, problem, problem.thin_b, problem.rank, false);
+  }
   cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
   const cudaLaunchConfig_t config = {
       dim3(num_sms / cluster_size * cluster_size), dim3(kThreads), kSharedBytes,
       reinterpret_cast<cudaStream_t>(stream),      &cluster,       1};
   void* pointer = &args;
-  check(cudaLaunchKernelExC(&config, gemm_kernel(gemm, is_half), &pointer), "kernel launch");
+  check(cudaLaunchKernelExC(&config, gemm_kernel(gemm, is_half, problem.is_wide), &pointer),
+        "kernel launch");
 }
 
 }  // namespace ep::experts

@@ -15,6 +15,14 @@ __device__ inline int4 in_segment(int row, int end, int column) {
   return {column, kRaggedRows - (end - row), end, kRaggedRows};
 }
 
+// The last two coordinates of a tile's matrix in the map of b.
+template <Gemm kGemm>
+__device__ int2 matrix_of(const Problem& problem, Tile<kGemm> tile) {
+  if (kIsWeightGrad<kGemm> || !problem.table) return {tile.expert, 0};
+  const int64_t distance = problem.table[tile.expert];
+  return {uniform(distance & ((1 << kNearBits) - 1)), uniform(distance >> kNearBits)};
+}
+
 // Each block fetches its share of b for the whole cluster.
 template <Gemm kGemm, int kClusterSize>
 __device__ void load_by_tma(const GemmArgs& args) {
@@ -28,37 +36,48 @@ __device__ void load_by_tma(const GemmArgs& args) {
   for (Tile<kGemm> tile; (tile = queue.take()).expert >= 0;) {
     const int num_steps = tile.num_steps(problem), bottom = tile.bottom(problem);
     const int tops[2] = {tile.top(0), tile.top(1)};
-    const int boxes_of_a = problem.row_index ? 0 : (tops[0] < bottom) + (tops[1] < bottom);
+    const int boxes = (tops[0] < bottom) + (tops[1] < bottom);
     int columns[kShare];
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
       columns[i] = tile.column(problem) + (first_box + i) * kBox;
       if (kGemm == kUp && first_box + i >= 2) columns[i] += second_half(problem) - 2 * kBox;
     }
-    const int asks_at = cluster_rank() == 0 ? max(num_steps - kLead, 0) : -1;
+    const int asking_step = cluster_rank() == 0 ? max(num_steps - kLead, 0) : -1;
+    // `matrix` has the last two coordinates of the expert's matrix in `b_map`.
+    const auto load = [&](const CUtensorMap& a_map, int boxes_of_a, const CUtensorMap& b_map,
+                          int2 matrix, int count, int asks_at) {
 #pragma unroll 1
-    for (int step = 0; step < num_steps; ++step, stage.advance()) {
-      const int depth = step * kBox, row = tile.start + depth;
-      stage.wait_until_empty();
-      if (elect_one()) {
-        arrive_expecting(stage.full(), (boxes_of_a + kBoxesOfB) * kBoxBytes);
+      for (int step = 0; step < count; ++step, stage.advance()) {
+        const int depth = step * kBox, row = tile.start + depth;
+        stage.wait_until_empty();
+        if (elect_one()) {
+          arrive_expecting(stage.full(), (boxes_of_a + kBoxesOfB) * kBoxBytes);
 #pragma unroll
-        for (int i = 0; i < kShare; ++i) {
-          const int4 at = kIsWeightGrad<kGemm> ? in_segment(row, tile.end, columns[i])
-                          : kGemm == kUp || kGemm == kDown
-                              ? int4{depth, columns[i], tile.expert, 0}
-                              : int4{columns[i], depth, tile.expert, 0};
-          load_box<kClusterSize>(stage.b(first_box + i), args.b_map, at, stage.full());
-        }
+          for (int i = 0; i < kShare; ++i) {
+            const int4 at = kIsWeightGrad<kGemm> ? in_segment(row, tile.end, columns[i])
+                            : kGemm == kUp || kGemm == kDown
+                                ? int4{depth, columns[i], matrix.x, matrix.y}
+                                : int4{columns[i], depth, matrix.x, matrix.y};
+            load_box<kClusterSize>(stage.b(first_box + i), b_map, at, stage.full());
+          }
 #pragma unroll
-        for (int box = 0; box < 2; ++box) {
-          const int4 at = kIsWeightGrad<kGemm> ? in_segment(row, tile.end, tops[box])
-                                               : in_segment(tops[box], tile.end, depth);
-          if (box < boxes_of_a) load_box<1>(stage.a(box), args.a_map, at, stage.full());
+          for (int box = 0; box < 2; ++box) {
+            const int4 at = kIsWeightGrad<kGemm> ? in_segment(row, tile.end, tops[box])
+                                                 : in_segment(tops[box], tile.end, depth);
+            if (box < boxes_of_a) load_box<1>(stage.a(box), a_map, at, stage.full());
+          }
+          if (step == asks_at) queue.ask();
         }
-        if (step == asks_at) queue.ask();
+        __syncwarp();
       }
-      __syncwarp();
+    };
+    const int main_steps = tile.num_main_steps(problem);
+    load(args.a_map, problem.row_index ? 0 : boxes, args.b_map, matrix_of(problem, tile),
+         main_steps, asking_step);
+    if constexpr (!kIsWeightGrad<kGemm>) {
+      load(args.thin_a_map, boxes, args.thin_b_map, {tile.expert, 0}, num_steps - main_steps,
+           asking_step - main_steps);
     }
   }
 }
@@ -84,7 +103,7 @@ __device__ void gather_same_rows(const Problem& problem, int box) {
   TileQueue<kGemm> queue;
   Stage stage;
   for (Tile<kGemm> tile; (tile = queue.take()).expert >= 0;) {
-    const int num_steps = tile.num_steps(problem), top = tile.top(box);
+    const int num_steps = tile.num_main_steps(problem), top = tile.top(box);
     const uint16_t* sources[kCopies];
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
@@ -106,6 +125,12 @@ __device__ void gather_same_rows(const Problem& problem, int box) {
       arrive_after_copies(stage.full());
 #pragma unroll
       for (const uint16_t*& source : sources) move_on(source, 2 * kBox);
+    }
+    // TMA loads all of the thin pair, but the stages' barriers count on this warp too.
+#pragma unroll 1
+    for (int step = num_steps; step < tile.num_steps(problem); ++step, stage.advance()) {
+      stage.wait_until_empty();
+      arrive_after_copies(stage.full());
     }
   }
 }

@@ -28,6 +28,14 @@ __device__ inline int second_half(const Problem& problem) {
   return is_gated(problem) ? problem.width : kTileColumns / 2;
 }
 
+// An expert's matrix in the result of a weight gradient.
+template <typename T>
+__device__ T* weight_grad_of(const Problem& problem, int64_t expert) {
+  const int64_t size = int64_t{problem.a_columns} * problem.width;
+  return static_cast<T*>(problem.out) +
+         (problem.table ? problem.table[expert] * (16 / sizeof(T)) : expert * size);
+}
+
 template <Gemm kGemm>
 struct Tile {
   int expert;  // -1: no tile is left
@@ -50,8 +58,12 @@ struct Tile {
   }
 
   // An empty segment takes one step, on zeros.
-  __device__ int num_steps(const Problem& problem) const {
+  __device__ int num_main_steps(const Problem& problem) const {
     return max(ceil_div(kIsWeightGrad<kGemm> ? end - start : problem.a_columns, kBox), 1);
+  }
+  // Those of the thin pair come last.
+  __device__ int num_steps(const Problem& problem) const {
+    return num_main_steps(problem) + (kIsWeightGrad<kGemm> ? 0 : ceil_div(problem.rank, kBox));
   }
 };
 
@@ -114,12 +126,14 @@ class Schedule {
     const int num_experts = problem_.num_experts, expert = expert_of(position);
     row_tiles_ = 0;
     if (position >= kPasses * num_experts) return;
-    start_ = expert > 0 ? problem_.offsets[expert - 1] : 0;
-    end_ = problem_.offsets[expert];
+    const int first = kIsWeightGrad<kGemm> ? problem_.first_segment : 0;
+    start_ = first + expert > 0 ? problem_.offsets[first + expert - 1] : 0;
+    end_ = problem_.offsets[first + expert];
     const int length = end_ - start_;
     if (kIsWeightGrad<kGemm>) {
-      const bool is_long = length / 2 > problem_.offsets[num_experts - 1] / num_experts;
-      const bool is_left_out = length > problem_.longest || (length == 0 && problem_.accumulates);
+      const int count = first + num_experts;
+      const bool is_long = length / 2 > problem_.offsets[count - 1] / count;
+      const bool is_left_out = length > problem_.longest || (length == 0 && problem_.skips_empty);
       if (is_long == (position < num_experts) && !is_left_out) {
         row_tiles_ = ceil_div(problem_.a_columns, tile_rows());
       }

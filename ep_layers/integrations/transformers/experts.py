@@ -8,11 +8,11 @@ from torch import Tensor
 from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
 from ep_layers.modules.experts.activations import CLAMP_ALPHA, CLAMP_LIMIT, activate
-from ep_layers.modules.experts.chunk_weights import Matrices
 from ep_layers.modules.experts.eager import Redispatch, grouped_linear, scaled_bias
 from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.experts.gather import Gathered
 from ep_layers.modules.experts.grouped_gemm import library_gemm
+from ep_layers.modules.experts.matrices import Matrices
 from ep_layers.modules.layer_call import LayerCall
 from ep_layers.modules.layer_checks import compute_dtype
 from ep_layers.modules.sharding import ExpertSharding
@@ -108,13 +108,15 @@ class InterleavedExperts(ParallelExperts):
         matrices: Matrices,
         redispatch: Redispatch | None,
         passes_on: tuple[str, ...],
+        *rest: Any,
     ) -> tuple[Tensor, ...]:
         rows, weights = got.tokens, got.weights
-        up, down, up_bias, down_bias = matrices
+        up, down, up_bias, down_bias = matrices[:4]
+        assert isinstance(up, Tensor) and isinstance(down, Tensor)
         assert up_bias is not None and down_bias is not None
         if self.fused or isinstance(got, Gathered) or self.can_gather(rows, len(rows)):
             ours = _gates_first(up.mT), down.mT.contiguous(), _gates_first(up_bias), down_bias
-            return super()._compute(got, Matrices(*ours), redispatch, passes_on)
+            return super()._compute(got, Matrices(*ours), redispatch, passes_on, *rest)
 
         gemm = library_gemm(rows, self._width, got.offsets, got.tokens_per_expert_cpu)
 

@@ -29,14 +29,15 @@ def launch(problem: Problem, schedule: Schedule) -> None:
     device = problem.a.get_device()
     all_sms = load(device)
     num_sms = min(schedule.max_sms or all_sms, all_sms)
+    segments, thin, out = problem.segments, problem.thin, problem.out
     args = launch_args.gemm_args(
         a=problem.a.data_ptr(),
         row_index=_address(problem.row_index),
         b=problem.b.data_ptr(),
-        out=_address(problem.out),
+        out=_address(out),
         offsets=schedule.offsets.data_ptr(),
         counter=schedule.counter.data_ptr(),
-        num_experts=schedule.offsets.shape[0],
+        num_experts=len(segments) if segments else schedule.offsets.shape[0],
         num_rows=schedule.num_rows,
         a_columns=problem.a.shape[1],
         width=problem.width,
@@ -48,6 +49,13 @@ def launch(problem: Problem, schedule: Schedule) -> None:
         shares=_address(problem.shares),
         accumulates=problem.accumulates,
         longest=problem.longest,
+        skips_empty=problem.skips_empty,
+        is_wide=out is not None and out.dtype == torch.float32,
+        first_segment=segments.start if segments else 0,
+        table=_address(problem.table),
+        thin_a=thin.rows.data_ptr() if thin else 0,
+        thin_b=thin.matrices.data_ptr() if thin else 0,
+        rank=thin.rows.shape[1] if thin else 0,
     )
     # Two blocks share their loads of the weights, which pays only if both have rows.
     cluster_size = 2 if num_sms > 1 and schedule.rows_per_expert > _BLOCK_ROWS else 1

@@ -39,6 +39,7 @@ def tile_columns(schedule: Schedule) -> int:
 
 def launch(problem: Problem, schedule: Schedule) -> None:
     tiles = choose(problem.gemm, schedule)
+    segments, thin = problem.segments or range(len(schedule.offsets)), problem.thin
     arguments = {
         "a": problem.a,
         "row_index": problem.row_index,
@@ -46,7 +47,8 @@ def launch(problem: Problem, schedule: Schedule) -> None:
         "out": problem.out,
         "offsets": schedule.offsets,
         "counter": schedule.counter,
-        "num_experts": len(schedule.offsets),
+        "num_experts": len(segments),
+        "table": problem.table,
         "a_columns": problem.a.shape[1],
         "width": problem.width,
         "GEMM": problem.gemm.name,
@@ -63,17 +65,26 @@ def launch(problem: Problem, schedule: Schedule) -> None:
             bias=problem.bias,
             weights=problem.weights,
             shares=problem.shares,
+            thin_a=thin and thin.rows,
+            thin_b=thin and thin.matrices,
+            rank=thin.rows.shape[1] if thin else 0,
             ACTIVATION=problem.activation,
         )
     else:
         kernel = portable_gemms.weight_grad_kernel
-        arguments.update(longest=problem.longest, ACCUMULATES=problem.accumulates)
+        arguments.update(
+            first_segment=segments.start,
+            shortest=int(problem.skips_empty),
+            longest=problem.longest,
+            ACCUMULATES=problem.accumulates,
+        )
     device = problem.a.get_device()
     # The GPU spreads blocks over its SMs before it stacks them, so under a limit each gets one.
     blocks = _all_sms(device) * _BLOCKS_PER_SM
     blocks = min(schedule.max_sms or blocks, blocks)
     absent = tuple(name for name, value in arguments.items() if value is None)
-    key = problem.a.dtype, problem.gemm, problem.activation, problem.accumulates, tiles, absent
+    dtypes = problem.a.dtype, None if problem.out is None else problem.out.dtype
+    key = dtypes, problem.gemm, problem.activation, problem.accumulates, tiles, absent
     in_order = tuple(arguments[name] for name in kernel.arg_names)
     with context_of(problem.a):
         triton_launch.launch(kernel, device, key, blocks, in_order, tiles.warps, tiles.stages)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 _WINDOW = tl.constexpr(128)  # experts that are searched at a time
+_THIN_DEPTH = tl.constexpr(16)  # the least that an MMA takes
 _BAND = tl.constexpr(8)  # row tiles that sweep the columns together, sharing them in L2
 
 
@@ -101,8 +102,51 @@ def _activate(gate, up, ACTIVATION: tl.constexpr):
     return value, by_gate, by_up
 
 
+@triton.jit
+def _matrix(first, table, expert, size):
+    """Where an expert's matrix of `size` elements begins."""
+    if table is not None:
+        distance = tl.load(table + expert) * (128 // first.dtype.element_ty.primitive_bitwidth)
+    else:
+        distance = expert.to(tl.int64) * size
+    return first + distance
+
+
+@triton.jit
+def _multiply(
+    gate,
+    up,
+    lefts,
+    has_left,
+    matrix,
+    columns,
+    depth,
+    width,
+    GEMM: tl.constexpr,
+    SUMS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """The sums, with the product of the rows at `lefts` and some columns of a matrix added."""
+    steps = tl.arange(0, DEPTH)
+    lefts += steps[None, :]
+    if GEMM == "UP" or GEMM == "DOWN":
+        rights, stride = matrix + columns.to(tl.int64) * depth + steps[:, None], DEPTH
+    else:
+        rights, stride = matrix + steps[:, None] * width + columns, DEPTH * width
+    for done in range(0, depth, DEPTH):
+        left = tl.load(lefts, has_left & (done + steps[None, :] < depth), 0.0)
+        has_right = (done + steps[:, None] < depth) & (columns < width)
+        if SUMS == 2:
+            gate = tl.dot(left, tl.load(rights, has_right, 0.0), gate)
+        ups = rights + (SUMS - 1) * width.to(tl.int64) * depth
+        up = tl.dot(left, tl.load(ups, has_right, 0.0), up)
+        lefts += DEPTH
+        rights += stride
+    return gate, up
+
+
 @triton.jit(
-    do_not_specialize=["num_experts", "num_rows", "a_columns", "width"],
+    do_not_specialize=["num_experts", "num_rows", "a_columns", "width", "rank"],
     do_not_specialize_on_alignment=["offsets"],
 )
 def rows_kernel(
@@ -121,6 +165,10 @@ def rows_kernel(
     bias,
     weights,
     shares,
+    table,
+    thin_a,
+    thin_b,
+    rank,
     GEMM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -143,25 +191,30 @@ def rows_kernel(
         rows = start + row_tile * ROWS + tl.arange(0, ROWS)
         has_row = rows < start + length
         columns = (column_tile * UNITS + tl.arange(0, UNITS))[None, :]
-        steps = tl.arange(0, DEPTH)
 
-        lefts, has_left = _row_starts(a, row_index, rows, has_row, depth)
-        lefts += steps[None, :]
         first = expert.to(tl.int64) * SUMS * width  # of this expert's units, among all experts'
-        if GEMM == "UP" or GEMM == "DOWN":
-            rights, stride = b + (first + columns) * depth + steps[:, None], DEPTH
-        else:
-            rights, stride = b + first * depth + steps[:, None] * width + columns, DEPTH * width
         gate, up = tl.zeros([ROWS, UNITS], tl.float32), tl.zeros([ROWS, UNITS], tl.float32)
-        for done in range(0, depth, DEPTH):
-            left = tl.load(lefts, has_left & (done + steps[None, :] < depth), 0.0)
-            has_right = (done + steps[:, None] < depth) & (columns < width)
-            if SUMS == 2:
-                gate = tl.dot(left, tl.load(rights, has_right, 0.0), gate)
-            ups = rights + (SUMS - 1) * width.to(tl.int64) * depth
-            up = tl.dot(left, tl.load(ups, has_right, 0.0), up)
-            lefts += DEPTH
-            rights += stride
+        lefts, has_left = _row_starts(a, row_index, rows, has_row, depth)
+        matrix = _matrix(b, table, expert, SUMS * width.to(tl.int64) * depth)
+        gate, up = _multiply(
+            gate, up, lefts, has_left, matrix, columns, depth, width, GEMM, SUMS, DEPTH
+        )
+        if thin_a is not None:
+            thin = _aligned(rank)
+            lefts, has_left = _row_starts(thin_a, None, rows, has_row, thin)
+            gate, up = _multiply(
+                gate,
+                up,
+                lefts,
+                has_left,
+                thin_b + first * thin,
+                columns,
+                thin,
+                width,
+                GEMM,
+                SUMS,
+                _THIN_DEPTH,
+            )
 
         inside = has_row[:, None] & (columns < width)
         places = rows.to(tl.int64)[:, None] * width + columns
@@ -199,7 +252,7 @@ def rows_kernel(
 
 
 @triton.jit(
-    do_not_specialize=["num_experts", "a_columns", "width", "longest"],
+    do_not_specialize=["num_experts", "a_columns", "width", "first_segment", "shortest", "longest"],
     do_not_specialize_on_alignment=["offsets"],
 )
 def weight_grad_kernel(
@@ -212,6 +265,9 @@ def weight_grad_kernel(
     num_experts,
     a_columns,
     width,
+    table,
+    first_segment,
+    shortest,
     longest,
     GEMM: tl.constexpr,
     ACCUMULATES: tl.constexpr,
@@ -226,8 +282,8 @@ def weight_grad_kernel(
     number = _draw(counter, num_experts * per_expert)
     while number < num_experts * per_expert:
         expert = number // per_expert
-        start, length = _segment(offsets, expert, num_experts)
-        writes = (length <= longest) & (length >= ACCUMULATES)
+        start, length = _segment(offsets, first_segment + expert, first_segment + num_experts)
+        writes = (length <= longest) & (length >= shortest)
         length = tl.where(writes, length, 0)
         row_tile, column_tile = _place(number % per_expert, row_tiles, column_tiles)
         down = row_tile * ROWS + tl.arange(0, ROWS)
@@ -240,10 +296,11 @@ def weight_grad_kernel(
             left = tl.load(lefts + down[None, :], has_left & (down[None, :] < height), 0.0)
             right = tl.load(rights + across, has_right & (across < width), 0.0)
             total = tl.dot(left.T, right, total)
+        matrix = _matrix(out, table, expert, height.to(tl.int64) * width)
         if GEMM == "WEIGHT_GRAD":
-            places = out + (expert.to(tl.int64) * height + down[:, None]) * width + across
+            places = matrix + down[:, None].to(tl.int64) * width + across
         else:
-            places = out + (expert.to(tl.int64) * width + across) * height + down[:, None]
+            places = matrix + across.to(tl.int64) * height + down[:, None]
         inside = (down[:, None] < _aligned(tl.where(writes, height, 0))) & (across < width)
         if ACCUMULATES:
             total += tl.load(places, inside, 0.0).to(tl.float32)

@@ -21,6 +21,13 @@ class Gemm(enum.IntEnum):
     TRANSPOSED_WEIGHT_GRAD = 5
 
 
+class Thin(NamedTuple):
+    """A second pair of factors of depth r, whose product joins a GEMM's sums."""
+
+    rows: Tensor  # [N, r]
+    matrices: Tensor  # as the GEMM's own, with r in place of their depth
+
+
 class Problem(NamedTuple):
     gemm: Gemm
     a: Tensor
@@ -36,6 +43,10 @@ class Problem(NamedTuple):
     shares: Tensor | None = None
     accumulates: bool = False
     longest: int = MAX_ROWS
+    skips_empty: bool = False
+    segments: range | None = None  # those that a weight gradient covers, unless it is all
+    table: Tensor | None = None
+    thin: Thin | None = None
 
 
 class Schedule(NamedTuple):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_layers.kernels.experts.problem import MAX_ROWS, Gemm, Kernels, Problem, Schedule
+from ep_layers.kernels.experts.problem import MAX_ROWS, Gemm, Kernels, Problem, Schedule, Thin
+from ep_layers.kernels.experts.stack import Stack
 
 
 class Rows(NamedTuple):
@@ -31,90 +32,131 @@ class Segments:
         num_rows: int,
         rows_per_expert: float,
         max_sms: int | None,
+        activation: str,
     ) -> None:
         self.offsets, self.num_rows, self._kernels = offsets, num_rows, kernels
         self._schedule = Schedule(offsets, offsets.new_zeros(1), num_rows, rows_per_expert, max_sms)
+        self._activation = activation
 
     def up(
         self,
         rows: Rows,
-        matrices: Tensor,
+        matrices: Tensor | Stack,
         bias: Tensor | None,
         weights: Tensor,
-        activation: str,
         keep_pre: bool,
+        thin: Thin | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """rows [N, H], matrices [E, P, H] -> weighted hidden rows [N, I], and pre [N, P]."""
-        units = matrices.shape[1]
-        width = units if activation == "squared_relu" else units // 2
-        hidden = matrices.new_empty(self.num_rows, width)
-        pre = matrices.new_empty(self.num_rows, units) if keep_pre else None
+        (b, table), units = _located(matrices), matrices.shape[1]
+        width = units if self._activation == "squared_relu" else units // 2
+        hidden = b.new_empty(self.num_rows, width)
+        pre = b.new_empty(self.num_rows, units) if keep_pre else None
         self._launch(
             Problem(
-                Gemm.UP, *rows, matrices, hidden, width, activation, pre, bias=bias, weights=weights
+                *(Gemm.UP, *rows, b, hidden, width, self._activation, pre),
+                bias=bias,
+                weights=weights,
+                table=table,
+                thin=thin,
             )
         )
         return hidden, pre
 
     def down(
-        self, hidden: Tensor, matrices: Tensor, bias: Tensor | None, weights: Tensor
+        self,
+        rows: Rows,
+        matrices: Tensor | Stack,
+        bias: Tensor | None,
+        weights: Tensor,
+        thin: Thin | None = None,
     ) -> Tensor:
-        """hidden [N, I] × matrices [E, H, I]ᵀ + weights * bias -> [N, H]."""
-        width = matrices.shape[1]
-        out = hidden.new_empty(self.num_rows, width)
+        """rows [N, I] × matrices [E, H, I]ᵀ + weights * bias -> [N, H]."""
+        (b, table), width = _located(matrices), matrices.shape[1]
+        out = b.new_empty(self.num_rows, width)
         self._launch(
-            Problem(Gemm.DOWN, hidden, None, matrices, out, width, bias=bias, weights=weights)
+            Problem(
+                Gemm.DOWN, *rows, b, out, width, bias=bias, weights=weights, table=table, thin=thin
+            )
         )
         return out
 
     def down_backward(
         self,
         grad: Rows,
-        matrices: Tensor,
+        matrices: Tensor | Stack,
         pre: Tensor,
         weights: Tensor,
-        activation: str,
         needs_hidden: bool,
+        thin: Thin | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """grad [N, H], matrices [E, H, I] -> the gradients of pre and weights, and hidden rows."""
-        width, grad_pre = matrices.shape[2], torch.empty_like(pre)
+        (b, table), width, grad_pre = _located(matrices), matrices.shape[2], torch.empty_like(pre)
         hidden = pre.new_empty(self.num_rows, width) if needs_hidden else None
         count = -(-width // self._kernels.tile_columns(self._schedule))
         shares = weights.new_empty(count, self.num_rows)
         self._launch(
             Problem(
-                *(Gemm.DOWN_BACKWARD, *grad, matrices, hidden, width, activation, pre, grad_pre),
+                *(Gemm.DOWN_BACKWARD, *grad, b, hidden, width, self._activation, pre, grad_pre),
                 weights=weights,
                 shares=shares,
+                table=table,
+                thin=thin,
             )
         )
         return grad_pre, shares.sum(0) if count > 1 else shares[0], hidden
 
-    def up_backward(self, grad: Rows, matrices: Tensor) -> Tensor:
+    def up_backward(self, grad: Rows, matrices: Tensor | Stack, thin: Thin | None = None) -> Tensor:
         """grad [N, P] × matrices [E, P, H] -> [N, H]."""
-        width = matrices.shape[2]
-        out = matrices.new_empty(self.num_rows, width)
-        self._launch(Problem(Gemm.UP_BACKWARD, *grad, matrices, out, width))
+        (b, table), width = _located(matrices), matrices.shape[2]
+        out = b.new_empty(self.num_rows, width)
+        self._launch(Problem(Gemm.UP_BACKWARD, *grad, b, out, width, table=table, thin=thin))
         return out
 
-    def new_weight_grad(self, left: Rows, right: Rows) -> Tensor:
+    def new_weight_grad(self, left: Rows, right: Rows, count: int) -> Tensor:
         new = left.values.new_empty if self.num_rows else left.values.new_zeros
-        return new(len(self.offsets), left.values.shape[1], right.values.shape[1])
+        return new(count, left.values.shape[1], right.values.shape[1])
 
     def weight_grad(
-        self, left: Rows, right: Rows, out: Tensor, accumulates: bool, longest: int = MAX_ROWS
-    ) -> None:
-        """left [N, out], right [N, in] -> [E, out, in]. Only one of the two may be gathered.
+        self,
+        left: Rows,
+        right: Rows,
+        out: Tensor | Stack,
+        accumulates: bool,
+        first_segment: int = 0,
+        longest: int = MAX_ROWS,
+    ) -> Tensor | Stack:
+        """left [N, out], right [N, in] -> `out` [n, out, in], which may be float32.
 
-        The matrices of segments with more than `longest` rows are not written.
+        Only one of the two may be gathered. The n segments begin with `first_segment`. Those with
+        more than `longest` rows are not written, nor are empty ones unless the first is 0.
         """
+        if isinstance(out, Stack) and not out.is_packed:
+            whole = out.joined().clone(memory_format=torch.contiguous_format)
+            self.weight_grad(left, right, whole, accumulates, first_segment, longest)
+            for part, values in zip(out.tensors, out.split(whole), strict=True):
+                part.copy_(values)
+            return out
         gemm, a, b = Gemm.WEIGHT_GRAD, left, right.values
         if right.row_index is not None:
             gemm, a, b = Gemm.TRANSPOSED_WEIGHT_GRAD, right, left.values
+        lowest, table = _located(out)
         self._launch(
-            Problem(gemm, *a, b, out, b.shape[1], accumulates=accumulates, longest=longest)
+            Problem(
+                *(gemm, *a, b, lowest, b.shape[1]),
+                accumulates=accumulates,
+                longest=longest,
+                skips_empty=accumulates or first_segment > 0,
+                segments=range(first_segment, first_segment + out.shape[0]),
+                table=table,
+            )
         )
+        return out
 
     def _launch(self, problem: Problem) -> None:
         if self.num_rows:  # no rows have no address
             self._kernels.launch(problem, self._schedule)
+
+
+def _located(matrices: Tensor | Stack) -> tuple[Tensor, Tensor | None]:
+    return (matrices.lowest, matrices.table()) if isinstance(matrices, Stack) else (matrices, None)

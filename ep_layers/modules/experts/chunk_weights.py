@@ -5,19 +5,10 @@ So in backward a node receives the later chunks' gradient, adds its own in place
 back. The parameters get one gradient, and nothing lives outside the graph.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-
-class Matrices(NamedTuple):
-    """The experts' parameters in the rows' dtype. P is 2I with a gate and I without."""
-
-    up: Tensor  # [E/R, P, H]
-    down: Tensor  # [E/R, H, I]
-    up_bias: Tensor | None = None  # [E/R, P]
-    down_bias: Tensor | None = None  # [E/R, H]
+from ep_layers.modules.experts.matrices import Matrices
 
 
 class ChunkWeights:
@@ -32,4 +23,7 @@ class ChunkWeights:
         self._chunks_left -= 1
         if not self._chunks_left or not torch.is_grad_enabled():
             return ()
-        return tuple(name for name in ("up", "down") if getattr(self.matrices, name).requires_grad)
+        fields = {name: getattr(self.matrices, name) for name in ("up", "down")}
+        return tuple(
+            name for name, t in fields.items() if isinstance(t, Tensor) and t.requires_grad
+        )

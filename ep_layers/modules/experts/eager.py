@@ -1,4 +1,4 @@
-"""The experts in eager PyTorch, for any device, dtype and size."""
+"""The experts' GEMMs in eager PyTorch, for any device, dtype, size and activation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_layers.autograd import first_derivative_only
-from ep_layers.modules.experts.activations import activate
-from ep_layers.modules.experts.chunk_weights import Matrices
-from ep_layers.modules.experts.grouped_gemm import ALIGNMENT, Gemm, library_gemm
+from ep_layers.kernels.experts.problem import Thin
+from ep_layers.kernels.experts.segments import Rows
+from ep_layers.kernels.experts.stack import Stack
+from ep_layers.modules.experts.activations import Activation, activate
+from ep_layers.modules.experts.grouped_gemm import (
+    ALIGNMENT,
+    Gemm,
+    LoopedGemm,
+    MaskedGemm,
+    library_gemm,
+    write_product,
+)
 from ep_layers.plan import Dispatched
 from ep_layers.transport.base import Transport, TransportPlan
 
@@ -18,27 +27,117 @@ from ep_layers.transport.base import Transport, TransportPlan
 Redispatch = Callable[[], Callable[[], Tensor]]
 
 
-def eager_experts(
-    got: Dispatched,
-    matrices: Matrices,
-    activation: str,
-    redispatch: Redispatch | None,
-    passes_on: tuple[str, ...],
-) -> tuple[Tensor, ...]:
-    rows, dtype = got.tokens, got.tokens.dtype
-    width = matrices.down.shape[-1]
-    gemm = library_gemm(rows, width, got.offsets, got.tokens_per_expert_cpu)
-    again = None if redispatch is None else _SecondDispatch(redispatch)
-    common = gemm, transport_of(got)
-    pre, *up = _Linear.apply(rows, matrices.up, *common, None, again, "up" in passes_on)
-    if matrices.up_bias is not None:
-        pre = pre + scaled_bias(rows.new_ones(len(rows)), matrices.up_bias, gemm)
-    # Weighting here, not in combine, spares keeping the output rows for backward.
-    hidden = (activate(activation, pre) * got.weights[:, None]).to(dtype)
-    out, *down = _Linear.apply(hidden, matrices.down, *common, again, None, "down" in passes_on)
-    if matrices.down_bias is not None:
-        out = out + scaled_bias(got.weights.to(dtype), matrices.down_bias, gemm)
-    return out, *up, *down
+class EagerSegments:
+    """As `Segments`, on rows that are not gathered. Matrices may have any strides.
+
+    Only a loop reads a `Stack` where it lies. Where the host does not know the counts, the other
+    GEMMs join it in a copy.
+    """
+
+    def __init__(
+        self, got: Dispatched, width: int, activation: Activation, is_scattered: bool
+    ) -> None:
+        counts = got.tokens_per_expert_cpu
+        may_group = not is_scattered or counts is None
+        self._gemm = library_gemm(got.tokens, width, got.offsets, counts, may_group)
+        self.offsets, self._activation = got.offsets, activation
+
+    def up(
+        self,
+        rows: Rows,
+        matrices: Tensor | Stack,
+        bias: Tensor | None,
+        weights: Tensor,
+        keep_pre: bool,
+        thin: Thin | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        ones = weights if bias is None else torch.ones_like(weights)
+        pre = self.down(rows, matrices, bias, ones, thin)
+        with self._own_dtypes():
+            # Weighting here, not in combine, spares keeping the output rows for backward.
+            hidden = (activate(self._activation, pre) * weights[:, None]).to(pre.dtype)
+        return hidden, pre if keep_pre else None
+
+    def down(
+        self,
+        rows: Rows,
+        matrices: Tensor | Stack,
+        bias: Tensor | None,
+        weights: Tensor,
+        thin: Thin | None = None,
+    ) -> Tensor:
+        out = self._product(rows.values, matrices, thin, transposes=True)
+        if bias is None:
+            return out
+        padding = (0, ALIGNMENT - 1)
+        columns = F.pad(weights.to(out.dtype)[:, None], padding)
+        return out + self._product(columns, F.pad(bias[..., None], padding), None, transposes=True)
+
+    def down_backward(
+        self,
+        grad: Rows,
+        matrices: Tensor | Stack,
+        pre: Tensor,
+        weights: Tensor,
+        needs_hidden: bool,
+        thin: Thin | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        grad_hidden, column = self.up_backward(grad, matrices, thin), weights[:, None]
+        with self._own_dtypes(), torch.enable_grad():
+            pre = pre.detach().requires_grad_()
+            value = activate(self._activation, pre)
+        grad_weights = (grad_hidden.to(weights.dtype) * value).sum(1, dtype=weights.dtype)
+        grad_hidden = (grad_hidden * column).to(value.dtype)
+        hidden = (value * column).to(pre.dtype) if needs_hidden else None
+        return torch.autograd.grad(value, pre, grad_hidden)[0], grad_weights, hidden
+
+    def up_backward(self, grad: Rows, matrices: Tensor | Stack, thin: Thin | None = None) -> Tensor:
+        return self._product(grad.values, matrices, thin, transposes=False)
+
+    def new_weight_grad(self, left: Rows, right: Rows, count: int) -> Tensor | None:
+        """None for all segments, since grouped_mm takes no tensor to write to."""
+        if count == len(self.offsets):
+            return None
+        return left.values.new_empty(count, left.values.shape[1], right.values.shape[1])
+
+    def weight_grad(
+        self,
+        left: Rows,
+        right: Rows,
+        out: Tensor | Stack | None,
+        accumulates: bool,
+        first_segment: int = 0,
+    ) -> Tensor | Stack:
+        gemm, factors = self._gemm, (left.values, right.values)
+        with self._own_dtypes():
+            if out is None or (isinstance(out, Tensor) and len(out) == len(self.offsets)):
+                return gemm.wgrad(*factors, out)
+            if isinstance(gemm, LoopedGemm):
+                for matrix, rows in zip(out.unbind(), gemm.segments[first_segment:], strict=False):
+                    write_product(matrix, factors[0][rows].mT, factors[1][rows], accumulates)
+                return out
+            if isinstance(gemm, MaskedGemm):  # grouped_mm has no wider result
+                factors = factors[0].to(out.dtype), factors[1].to(out.dtype)
+            product = gemm.wgrad(*factors)[first_segment : first_segment + out.shape[0]]
+        stack = out if isinstance(out, Stack) else Stack([out])
+        for part, values in zip(stack.tensors, stack.split(product), strict=True):
+            part.add_(values) if accumulates else part.copy_(values)
+        return out
+
+    def _product(
+        self, rows: Tensor, matrices: Tensor | Stack, thin: Thin | None, transposes: bool
+    ) -> Tensor:
+        gemm = self._gemm
+        with self._own_dtypes():
+            if isinstance(matrices, Stack) and isinstance(gemm, LoopedGemm):
+                out = gemm.rows(rows, [one.mT if transposes else one for one in matrices.unbind()])
+            else:
+                whole = matrices.joined() if isinstance(matrices, Stack) else matrices
+                out = gemm.rows(rows, whole.mT if transposes else whole)
+        return out if thin is None else out + self._product(*thin, None, transposes)
+
+    def _own_dtypes(self) -> torch.autocast:
+        return torch.autocast(self.offsets.device.type, enabled=False)
 
 
 def transport_of(got: Dispatched) -> Transport[Any] | None:
@@ -48,7 +147,7 @@ def transport_of(got: Dispatched) -> Transport[Any] | None:
 
 def grouped_linear(rows: Tensor, weight: Tensor, gemm: Gemm) -> Tensor:
     """rows [N, in], weight [E/R, out, in] -> [N, out]."""
-    return _Linear.apply(rows, weight, gemm, None, None, None, False)[0]
+    return _Linear.apply(rows, weight, gemm)
 
 
 def scaled_bias(scales: Tensor, bias: Tensor, gemm: Gemm) -> Tensor:
@@ -61,56 +160,16 @@ def scaled_bias(scales: Tensor, bias: Tensor, gemm: Gemm) -> Tensor:
     return grouped_linear(columns, matrices, gemm)
 
 
-class _SecondDispatch:
-    """Started by the first GEMM to run in backward, and awaited by the last."""
-
-    def __init__(self, redispatch: Redispatch) -> None:
-        self._redispatch = redispatch
-        self._hooks: list[Callable[[], Tensor]] = []
-
-    def start(self) -> None:
-        self._hooks = [self._redispatch()]
-
-    def rows(self) -> Tensor:
-        return self._hooks.pop()()
-
-
 class _Linear(torch.autograd.Function):
-    """rows [N, in], weight [E/R, out, in] -> [N, out], and the weight if it is passed on."""
-
     @staticmethod
-    def forward(
-        ctx: Any,
-        rows: Tensor,
-        weight: Tensor,
-        gemm: Gemm,
-        transport: Transport[Any] | None,
-        starts: _SecondDispatch | None,
-        awaits: _SecondDispatch | None,
-        passes_on: bool,
-    ) -> tuple[Tensor, ...]:
-        keep_rows = awaits is None and ctx.needs_input_grad[1]
-        ctx.save_for_backward(rows if keep_rows else None, weight)
-        ctx.gemm, ctx.starts, ctx.awaits = gemm, starts, awaits
-        ctx.transport = transport
-        out = gemm.rows(rows, weight.mT)
-        return (out, weight.detach()) if passes_on else (out,)
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, gemm: Gemm) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        ctx.gemm = gemm
+        return gemm.rows(rows, weight.mT)
 
     @staticmethod
     @first_derivative_only
-    def backward(ctx: Any, grad: Tensor, total: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        rows, weight = ctx.saved_tensors
-        if ctx.starts is not None:
-            ctx.starts.start()
-        try:
-            grad = grad.contiguous()
-            grad_rows = ctx.gemm.rows(grad, weight) if ctx.needs_input_grad[0] else None
-            if ctx.awaits is not None:
-                rows = ctx.awaits.rows()
-            grad_weight = ctx.gemm.wgrad(grad, rows, total) if ctx.needs_input_grad[1] else None
-        except RuntimeError as error:
-            if ctx.transport is None:
-                raise
-            ctx.transport.fail_next(error)
-            grad_rows = grad_weight = None
-        return grad_rows, grad_weight, None, None, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), grad = ctx.saved_tensors, grad.contiguous()
+        grad_rows = ctx.gemm.rows(grad, weight) if ctx.needs_input_grad[0] else None
+        return grad_rows, ctx.gemm.wgrad(grad, rows) if ctx.needs_input_grad[1] else None, None

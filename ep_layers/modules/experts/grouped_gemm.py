@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -20,14 +20,12 @@ class LoopedGemm:
 
     def __init__(self, ends: list[int]) -> None:
         self.ends = ends
+        self.segments = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
-    def _segments(self) -> Iterator[tuple[int, slice]]:
-        return enumerate(itertools.starmap(slice, itertools.pairwise([0, *self.ends])))
-
-    def rows(self, rows: Tensor, matrices: Tensor) -> Tensor:
+    def rows(self, rows: Tensor, matrices: Tensor | Sequence[Tensor]) -> Tensor:
         """rows [N, in] × matrices [E/R, in, out] -> [N, out], with zeros past the last segment."""
-        product = rows.new_empty(len(rows), matrices.shape[2])
-        for expert, segment in self._segments():
+        product = rows.new_empty(len(rows), matrices[0].shape[1])
+        for expert, segment in enumerate(self.segments):
             if segment.stop > segment.start:
                 torch.mm(rows[segment], matrices[expert], out=product[segment])
         if self.ends[-1] < len(rows):
@@ -40,12 +38,12 @@ class LoopedGemm:
         Given `total`, the product is added to that in place.
         """
         if total is not None:
-            for expert, segment in self._segments():
+            for expert, segment in enumerate(self.segments):
                 if segment.stop > segment.start:
                     total[expert].addmm_(left[segment].mT, right[segment])
             return total
         product = left.new_empty(len(self.ends), left.shape[1], right.shape[1])
-        for expert, segment in self._segments():
+        for expert, segment in enumerate(self.segments):
             torch.mm(left[segment].mT, right[segment], out=product[expert])
         return product
 
@@ -97,9 +95,11 @@ class MaskedGemm:
 Gemm = LoopedGemm | GroupedGemm | MaskedGemm
 
 
-def library_gemm(rows: Tensor, width: int, offsets: Tensor, counts_cpu: Tensor | None) -> Gemm:
+def library_gemm(
+    rows: Tensor, width: int, offsets: Tensor, counts_cpu: Tensor | None, may_group: bool = True
+) -> Gemm:
     """The GEMM for experts of this `width` on `rows`, whose segments end at `offsets`."""
-    if fits_grouped_kernel(rows, width, offsets):
+    if may_group and fits_grouped_kernel(rows, width, offsets):
         return GroupedGemm(offsets, counts_cpu)
     if counts_cpu is not None and sum(counts := counts_cpu.tolist()) == len(rows):  # no padding
         return LoopedGemm(list(itertools.accumulate(counts)))
@@ -116,6 +116,17 @@ def library_gemm(rows: Tensor, width: int, offsets: Tensor, counts_cpu: Tensor |
             "per rank"
         )
     return LoopedGemm(offsets.tolist())
+
+
+def write_product(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
+    """Store left × right in `out`, or add it. For a wider `out` the sums are not rounded first."""
+    if out.dtype == left.dtype or not out.is_cuda:
+        out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(adds))
+    elif left.shape[1]:
+        product = torch.mm(left, right, out_dtype=out.dtype)
+        out.add_(product) if adds else out.copy_(product)
+    elif not adds:
+        out.zero_()
 
 
 def _waiting_is_costly(rows: Tensor) -> bool:

@@ -13,6 +13,7 @@ from ep_layers.modules.experts.activations import activate
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
 from ep_layers.modules.experts.eager import Redispatch
 from ep_layers.modules.experts.experts import Experts
+from ep_layers.modules.experts.loan import Loan
 from ep_layers.plan import Dispatched
 from ep_layers.transport.base import transport_plan
 
@@ -54,15 +55,17 @@ class EngineExperts(Experts):
         got: Dispatched,
         redispatch: Redispatch | None = None,
         chunk_weights: ChunkWeights | None = None,
+        loan: Loan | None = None,
     ) -> Tensor:
         """The rows [N, H] for combine, in the tokens' dtype and already weighted."""
-        assert redispatch is None and got.tokens_per_expert_cpu is not None
+        assert redispatch is None and loan is None and got.tokens_per_expert_cpu is not None
         rows, weights = got.tokens, got.weights[:, None]
         self.usage.note_forward(rows)
         alignment = transport_plan(got.plan).request.options.expert_alignment
         self._require_usable(rows, alignment)
         sizes = [count + -count % alignment for count in got.tokens_per_expert_cpu.tolist()]
         matrices = self._matrices(rows.dtype, chunk_weights)
+        assert isinstance(matrices.up, Tensor) and isinstance(matrices.down, Tensor)
         up = self._names[0], matrices.up, matrices.up_bias
         down = self._names[1], matrices.down, matrices.down_bias
         with torch.autocast(rows.device.type, enabled=False):

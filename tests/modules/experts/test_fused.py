@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import ep_layers as ep
+from ep_layers.modules.experts.matrices import Parts
 from tests.backends import skip_unless_gpu_has
+from tests.modules.experts.foreign import Foreign, check_unrounded_sums
 from tests.modules.experts.gathering import check_gather
 from tests.modules.experts.problems import (
     Problem,
@@ -240,3 +242,75 @@ def test_unfit_rows_are_refused_or_take_the_plain_path(hidden, dtype, reason):
     with pytest.raises(ep.InvalidInput, match=reason):
         problem.run(fused=True)
     assert_same_bits(problem.run(fused=None), problem.run(fused=False))
+
+
+FOREIGN = {
+    "parts": {"parts": True, "bias": True, "spare": 5},
+    "float32": {"buffers": torch.float32},
+    "float32_gathered": {"buffers": torch.float32, "gathers": True, "dtype": torch.float16},
+    "bfloat16": {"buffers": torch.bfloat16, "activation": "squared_relu"},
+    "bfloat16_gathered": {"buffers": torch.bfloat16, "gathers": True},
+    "unaligned": {"buffers": torch.float32, "shift": 1},
+    "adapters": {"ranks": (16, 4), "frozen": ("up", "down"), "spare": 5},
+    "adapters_gathered": {"ranks": (72, 328), "bias": True, "gathers": True},
+    "loan": {"slots": 4, "bias": True},
+    "everything": {"slots": 4, "ranks": (8, 8), "buffers": torch.float32, "spare": 5},
+}
+
+
+@pytest.mark.parametrize("case", FOREIGN)
+def test_foreign_tensors_match_the_reference(kernels, case):
+    """Clusters of two blocks, and then of one."""
+    for counts in RAGGED, [70, 0, 3, 129, 64, 0, 31]:
+        Foreign(counts, 520, 264, **FOREIGN[case]).check(kernels)
+
+
+@pytest.mark.parametrize("case", ["parts", "float32", "adapters", "loan", "everything"])
+def test_foreign_tensors_on_the_plain_path(case):
+    Foreign([70, 0, 3, 129, 64, 0, 31], 136, 72, **FOREIGN[case]).check(fused=False)
+
+
+def test_foreign_buffers_get_unrounded_sums(kernels):
+    for gathers in False, True:
+        check_unrounded_sums(True, gathers=gathers)
+    check_unrounded_sums(False)
+
+
+def test_foreign_buffers_take_a_segment_that_is_too_long_for_one_block(kernels):
+    Foreign([100, 9000, 0, 7, 9000], 72, 40, buffers=torch.float32, slots=2).check(kernels)
+
+
+def test_foreign_tensors_may_be_more_than_two_to_the_34_bytes_apart(kernels):
+    if torch.cuda.mem_get_info()[0] < 2**35:
+        pytest.skip("the GPU has too little free memory")
+    problem = Foreign([70, 3, 129, 64], 136, 72, buffers=torch.float32)
+    far = torch.empty(2**34 + 2**20, dtype=torch.uint8, device="cuda")
+    up = problem.fields["up"]
+    for tensors, start in (up.tensors, 0), (up.grads.values, 2**18):
+        for i, place in (1, 2**34 + 2**19 + start), (2, start):
+            old = tensors[i]
+            old.data = (
+                far[place : place + old.nbytes].view(old.dtype).view(old.shape).copy_(old.data)
+            )
+    problem.check(kernels)
+
+
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_foreign_tensors_in_a_graph(kernels, warms_up):
+    """Their tables are made before the capture, or in it."""
+    options = {"buffers": torch.float32, "spare": 1}
+    expected = Foreign([300, 0, 500, 224], 136, 72, **options).run(fused=True)
+    problem, graph = Foreign([300, 0, 500, 224], 136, 72, **options), torch.cuda.CUDAGraph()
+    for name, (tensors, grads) in problem.fields.items():
+        # A spacing that no other test has, so that no table is known.
+        memory = tensors[0].new_empty(len(tensors), tensors[0].numel() + 40 + 8 * warms_up)
+        moved = [row[: t.numel()].view(t.shape) for row, t in zip(memory, tensors, strict=True)]
+        moved = [new.copy_(old.detach()).detach() for new, old in zip(moved, tensors, strict=True)]
+        problem.fields[name] = Parts([part.requires_grad_() for part in moved], grads)
+    if warms_up:
+        with torch.no_grad():
+            problem.forward(True, problem.rows, problem.weights)
+    with torch.cuda.graph(graph):
+        captured = problem.step(fused=True)
+    graph.replay()
+    assert_same_bits(problem.results(captured), expected)
