@@ -83,6 +83,8 @@ def _on_wrapping(parent: nn.Module, attribute: str, child: nn.Module | None) -> 
     if isinstance(parent, DistributedDataParallel) and attribute == "module":
         ddp.adopt(parent, child)
     elif attribute == "base_layer" and isinstance(child, ExpertModule) and child.sharding.group:
+        if getattr(child, "takes_adapters", False):  # the transformers integration splits them
+            return
         raise InvalidInput(
             f"PEFT would put an adapter on experts that are split over {child.sharding.num_ranks} "
             "ranks, and treat the ranks' different adapters as one; leave the experts out of "
