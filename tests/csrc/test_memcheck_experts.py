@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.backends import skip_unless_gpu_has
+from tests.modules.experts.foreign import Foreign
 from tests.modules.experts.gathering import check_gather
 from tests.modules.experts.problems import Problem, check_chunks
 
@@ -17,3 +18,10 @@ def test_every_gemm_and_path(activation):
     options = {"activation": activation, "linear_bias": True, "dtype": torch.bfloat16}
     for num_tokens in 3, 333:  # with and without clusters
         check_gather((264, 72, 2, 2), num_tokens, device="cuda", **options)
+
+
+@pytest.mark.parametrize("options", [{"gathers": True}, {"slots": 2}], ids=["gathered", "loan"])
+def test_tables_adapters_and_float32_gradients(options):
+    skip_unless_gpu_has("fused experts")
+    problem = Foreign([0, 300, 1, 0, 470], 264, 72, buffers=torch.float32, ranks=(8, 72), **options)
+    problem.check("hopper" if torch.cuda.get_device_capability()[0] == 9 else "portable")

@@ -1,6 +1,7 @@
 """The experts' GEMMs in eager PyTorch, for any device, dtype, size and activation."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -136,8 +137,13 @@ class EagerSegments:
                 out = gemm.rows(rows, whole.mT if transposes else whole)
         return out if thin is None else out + self._product(*thin, None, transposes)
 
-    def _own_dtypes(self) -> torch.autocast:
-        return torch.autocast(self.offsets.device.type, enabled=False)
+    def _own_dtypes(self) -> AbstractContextManager[object]:
+        kind = self.offsets.device.type
+        return (
+            torch.autocast(kind, enabled=False)
+            if torch.is_autocast_enabled(kind)
+            else nullcontext()
+        )
 
 
 def transport_of(got: Dispatched) -> Transport[Any] | None:

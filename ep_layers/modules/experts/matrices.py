@@ -135,12 +135,13 @@ def require_fit(matrices: Matrices, rows: Tensor, count: int, units_per_width: i
     for name, field, shape in zip(Matrices._fields, matrices, shapes, strict=True):
         if field is None:
             continue
-        for part in tensors_of(field):
-            fits = part.device == device and part.dtype == rows.dtype
-            if not fits or part.shape[-len(shape) :] != shape or part.dim() > 3:
-                raise _misfit(name, part.shape, part, (count, *shape), rows)
-        if shape_of(field) != (count, *shape):
-            raise _misfit(name, shape_of(field), part, (count, *shape), rows)
+        parts, wanted = tensors_of(field), (count, *shape)
+        for part in parts:
+            is_odd = part is not field and shape not in (part.shape, part.shape[1:])
+            if is_odd or part.device != device or part.dtype != rows.dtype:
+                raise _misfit(name, part.shape, part, wanted, rows)
+        if (whole := shape_of(field)) != wanted:
+            raise _misfit(name, whole, parts[0], wanted, rows)
 
 
 def _misfit(
