@@ -83,6 +83,16 @@ class Launcher:
     def forwarding(
         self, kernel: args.ForwardingArgs, settings: args.LaunchSettings, stream: int, /
     ) -> None: ...
+    def lend(
+        self,
+        kernel: args.LendingArgs,
+        settings: args.LaunchSettings,
+        stream: int,
+        blocking: bool,
+        steps: int,
+        report_id: int,
+        /,
+    ) -> None: ...
     def combine_weight_grad(self, kernel: args.WeightGradArgs, stream: int, /) -> None: ...
     def abort(self) -> None: ...
     def leave(self) -> None: ...

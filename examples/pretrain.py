@@ -52,6 +52,10 @@ def parse_arguments(argv=None):
     add("--transport", default="auto", help="the Dispatcher's (auto)")
     add("--fused", choices=FUSED, default="auto", help="the router's and experts' kernels (auto)")
     add("--chunks", type=number(int, 1), default=1, metavar="N", help="the layers' num_chunks (1)")
+    text = "slots on each rank for busy ranks' experts (0)"
+    add("--redundant-experts", type=number(int, 0), default=0, metavar="N", help=text)
+    text = "the weight of the balance loss, which a checkpoint does not keep (0.01)"
+    add("--aux-loss-coeff", type=number(float, 0), default=1e-2, metavar="N", help=text)
     add("--compile", action="store_true", help="train through torch.compile")
     add("--graphs", action="store_true", help="replay forward and backward as one CUDA graph")
     add("--ep-size", type=number(int, 1), metavar="N", help="ranks that share the experts (all)")
@@ -130,9 +134,10 @@ def dispatcher_options(job, args):
         return {"transport": args.transport}
     if job.device.type != "cuda" or args.transport == "collective":
         raise RunError("--graphs needs a GPU and the peer transport; leave it out")
-    # Static shapes, with room for the worst routing.
+    # Static shapes, with room for the worst routing. With enough slots, that is the mean.
     tokens = math.ceil(math.ceil(args.batch_size / job.size) * args.seq_len / args.chunks)
-    rows = args.ep_size * tokens * args.top_k
+    is_level = args.redundant_experts * args.ep_size >= args.experts
+    rows = (1 if is_level else args.ep_size) * tokens * args.top_k
     return {"transport": "peer", "max_tokens_per_rank": tokens, "max_recv_rows": rows}
 
 
@@ -165,10 +170,11 @@ def build(job, args):
     model = new_model(
         vars(args),
         ep_group=ep_group,
-        aux_loss_coeff=1e-2,
+        aux_loss_coeff=args.aux_loss_coeff,
         z_loss_coeff=1e-3,
         fused=FUSED[args.fused],
         num_chunks=args.chunks,
+        redundant_experts=args.redundant_experts,
         **dispatcher_options(job, args),
     ).to(job.device)
     ep.set_aux_loss_scale(model, 1)  # a step uses the gradients of one backward pass

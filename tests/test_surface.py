@@ -231,7 +231,8 @@ def json_of(*arguments):
 
 
 def read_expect():
-    return keys_of(json_of("expect", "--nodes", 2, "--nic-gbps", 400, "--measured-us", 5000))
+    flags = "--nodes", 2, "--nic-gbps", 400, "--measured-us", 5000
+    return keys_of(json_of("expect", *flags, "--routing", STORED / "routing-1.npz"))
 
 
 def read_doctor():
@@ -294,7 +295,7 @@ def test_bench_json_is_as_listed(ranks):
     small = "--hidden", 16, *QUICK
     nodes = "--ranks-per-node=1", "--transport=forwarding", "--quantization=fp8_block128"
     skew = "--routing=skewed", "--top-k=1", "--tokens", 64, 128
-    normal = bench(ranks, 2, *nodes, *skew, *small)
+    normal = bench(ranks, 2, *nodes, *skew, "--redundant-experts=1", *small)
     for result in normal["results"]:  # as if our kernels had given the figures
         result["ep_layers"] |= {"transport": "peer", "sms": 2, "peak_bytes": 1}
     add_ratios(normal)

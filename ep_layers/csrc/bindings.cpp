@@ -68,6 +68,9 @@ using WeightGradFields = std::tuple<PlanFields, int, int, Address, Address, Addr
 using GemmFields = std::tuple<Address, Address, Address, Address, Address, Address, int, int, int,
                               int, int, Address, Address, Address, Address, Address, bool, int,
                               bool, bool, int, Address, Address, Address, int>;
+using LentPartFields = std::tuple<Address, Address, Address, int64_t, int64_t, int>;
+using LendingFields =
+    std::tuple<bool, Address, int, int, Address, std::vector<LentPartFields>, int>;
 using SettingsFields = std::tuple<std::string, int, bool, double, Address>;
 
 Plan plan_of(const PlanFields& fields) {
@@ -155,6 +158,26 @@ void forwarding(Launcher& launcher, const ForwardingFields& fields, const Settin
   op.plan = plan_of(plan);
   launcher.forwarding(settings_of(settings, true), stream, step,
                       {op, at<char>(input), at<int>(index), output_of(output)});
+}
+
+LentPart part_of(const LentPartFields& fields) {
+  const auto [own, distances, slots, bytes, offset, dtype] = fields;
+  return {at<char>(own), at<int64_t>(distances),   at<char>(slots), bytes,
+          offset,        static_cast<DType>(dtype)};
+}
+
+void lend(Launcher& launcher, const LendingFields& fields, const SettingsFields& settings,
+          Address stream, bool blocking, int steps, uint64_t report_id) {
+  const auto& [repays, table, num_slots, num_local_experts, failed, parts, unload_blocks] = fields;
+  if (parts.size() > kMaxLentParts) throw std::invalid_argument("too many parts of an expert");
+  LendingArgs args = {operation_of(settings, steps, 0, report_id),
+                      repays,
+                      at<int>(table),
+                      num_slots,
+                      num_local_experts,
+                      at<int>(failed)};
+  for (const LentPartFields& part : parts) args.parts[args.num_parts++] = part_of(part);
+  launcher.lend(settings_of(settings, blocking), stream, args, unload_blocks);
 }
 
 void combine_weight_grad(Launcher& launcher, const WeightGradFields& fields, Address stream) {
@@ -255,6 +278,7 @@ void bind_launcher(py::module_& m) {
       .def("dispatch", dispatch, WithoutGil())
       .def("combine", combine, WithoutGil())
       .def("forwarding", forwarding, WithoutGil())
+      .def("lend", lend, WithoutGil())
       .def("combine_weight_grad", combine_weight_grad, WithoutGil())
       .def("abort", &Launcher::abort)
       .def("leave", &Launcher::leave, WithoutGil())

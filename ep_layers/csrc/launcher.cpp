@@ -86,6 +86,7 @@ int load_kernels(int device) {
                   {dispatch_kernel(dtype, true), push_dispatch_kernel(dtype, true),
                    forwarding_kernel(kPack, dtype, true), combine_weight_grad_kernel(dtype)});
   }
+  others.insert(others.end(), {lend_kernel(), unload_kernel(), repay_kernel()});
   cudaFuncAttributes attributes;
   for (const void* kernel : others) check(cudaFuncGetAttributes(&attributes, kernel), "loading");
   int limit, bytes = kMaxBufferBytes;
@@ -265,6 +266,14 @@ void Launcher::forwarding(Settings settings, uintptr_t caller, ForwardingStep st
   settings.use_tma &= step != kClearPadding && !casts;
   launch(forwarding_kernel(step, static_cast<DType>(args.op.header.dtype), casts), settings, caller,
          args.op, &args);
+}
+
+void Launcher::lend(Settings settings, uintptr_t caller, LendingArgs args, int unload_blocks) {
+  settings.use_tma = false;
+  launch(args.repays ? repay_kernel() : lend_kernel(), settings, caller, args.op, &args);
+  if (args.repays) return;
+  settings.num_sms = unload_blocks;
+  launch(unload_kernel(), settings, caller, args.op, &args);
 }
 
 void Launcher::combine_weight_grad(uintptr_t stream, DType dtype, WeightGradArgs args) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels.cuh"
+#include "lending/lending.h"
 
 namespace ep {
 
@@ -75,6 +76,7 @@ class Launcher {
   void dispatch(Settings settings, uintptr_t caller, DispatchArgs args);
   void combine(Settings settings, uintptr_t caller, CombineArgs args);
   void forwarding(Settings settings, uintptr_t caller, ForwardingStep step, ForwardingArgs args);
+  void lend(Settings settings, uintptr_t caller, LendingArgs args, int unload_blocks);
   void combine_weight_grad(uintptr_t stream, DType dtype, WeightGradArgs args);
   void abort();  // ends every wait, now and later. It makes no CUDA call.
   void leave();

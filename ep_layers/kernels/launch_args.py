@@ -100,6 +100,27 @@ class WeightGradArgs(NamedTuple):
     dots: int
 
 
+class LentPartArgs(NamedTuple):
+    """`LentPart` in csrc/lending/lending.h."""
+
+    own: int
+    distances: int
+    slots: int
+    bytes: int
+    offset: int
+    dtype: int  # an index into DTYPES
+
+
+class LendingArgs(NamedTuple):
+    repays: bool
+    table: int
+    num_slots: int
+    num_local_experts: int
+    failed: int
+    parts: list[LentPartArgs]
+    unload_blocks: int
+
+
 class GemmArgs(NamedTuple):
     """`Problem` in csrc/experts/gemm.h."""
 

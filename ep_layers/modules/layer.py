@@ -18,6 +18,7 @@ from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.experts.shared import SharedExpert
 from ep_layers.modules.layer_call import LayerCall
 from ep_layers.modules.layer_checks import Callback, LayerInputs
+from ep_layers.modules.lending.limits import check_redundant_experts
 from ep_layers.modules.registry import CompileHandle, LayerState, live_layers
 from ep_layers.modules.router.aux_losses import AuxLosses
 from ep_layers.modules.router.config import RouterConfig
@@ -71,6 +72,8 @@ class EPMoELayer(nn.Module):
         recompute_dispatch: Whether backward dispatches `x` again, so that the rows `[N, H]` need
             not be kept. It cannot be used with `experts`.
         num_chunks: Sends a call's tokens in this many parts, each while another's experts run.
+        redundant_experts: Gives each rank this many slots, in which it runs rows of busier ranks'
+            experts. It cannot be used with `experts`.
         device: The device of the parameters that the layer creates.
         dtype: Their dtype: bfloat16, float16, float32 or float64.
         dispatcher: A Dispatcher to use, whose group is then the layer's.
@@ -119,6 +122,7 @@ class EPMoELayer(nn.Module):
         expert_sms: int | None = None,
         recompute_dispatch: bool = False,
         num_chunks: int = 1,
+        redundant_experts: int = 0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         dispatcher: Dispatcher | None = None,
@@ -136,7 +140,9 @@ class EPMoELayer(nn.Module):
         check_flag("linear_bias", linear_bias)
         if check_flag("shared_gate", shared_gate) and shared_ffn_hidden_size is None:
             raise InvalidInput("shared_gate needs a shared expert; set shared_ffn_hidden_size")
-        layer_checks.require_experts(experts, fused, expert_sms, recompute_dispatch)
+        layer_checks.require_experts(
+            experts, fused, expert_sms, recompute_dispatch, redundant_experts
+        )
         layer_checks.require_dispatcher(dispatcher, dispatcher_options)
         layer_checks.require_router(router, top_k, renormalize, route_scale, num_groups, top_groups)
         config = RouterConfig(
@@ -152,7 +158,6 @@ class EPMoELayer(nn.Module):
             z_loss_coeff=z_loss_coeff,
             capacity_factor=capacity_factor,
         )
-        self._state = LayerState(AuxLosses(config), LoadStats(config))
 
         if experts == "transformer_engine":
             transformer_engine.require_engine()
@@ -162,6 +167,8 @@ class EPMoELayer(nn.Module):
         own = Dispatcher(num_experts, ep_group, **dispatcher_options)
         mesh = None if isinstance(ep_group, dist.ProcessGroup) else ep_group
         sharding = ExpertSharding(num_experts, own.group, mesh)
+        self._num_slots = check_redundant_experts(redundant_experts, num_experts, own.num_ranks)
+        self._state = LayerState(AuxLosses(config), LoadStats(config, self._num_slots))
 
         common: dict[str, Any] = {"bias": linear_bias, "device": device, "dtype": dtype}
         self.router: Router | CustomRouter
@@ -193,6 +200,7 @@ class EPMoELayer(nn.Module):
             "linear_bias": linear_bias,
             "shared_ffn_hidden_size": shared_ffn_hidden_size,
             "shared_gate": shared_gate,
+            "redundant_experts": self._num_slots,
             "router": "built in" if router is None else "of your own",
             "experts": "of your own" if isinstance(experts, nn.Module) else "built in",
         }
@@ -291,7 +299,7 @@ class EPMoELayer(nn.Module):
             return self._start_refused(inputs, error, weight)
         x, mask, on_dispatch = inputs.x, inputs.padding_mask, inputs.on_dispatch
         with self._new_call(x) as call:
-            tokens, call.padding_mask = x, mask
+            tokens, call.padding_mask, call.load_stats = x, mask, state.load_stats
             if x.dim() != 2:
                 tokens, call.output_shape = x.reshape(-1, self.hidden_size), x.shape
             if mask is not None:
@@ -333,6 +341,7 @@ class EPMoELayer(nn.Module):
             weighted_combine=custom,
             num_chunks=self.num_chunks,
             recompute_dispatch=self.recompute_dispatch and not custom,
+            redundant_experts=0 if custom else self._num_slots,
         )
 
     @property

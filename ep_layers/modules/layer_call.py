@@ -4,6 +4,7 @@ With several chunks, one chunk's experts run while its neighbours travel. Autogr
 the reverse of the order in which they were made, so the same schedule overlaps the backward pass.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Generic, NamedTuple, Self, TypeVar
 
@@ -25,6 +26,8 @@ from ep_layers.modules.experts import gather
 from ep_layers.modules.experts.base import GroupedExperts
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
 from ep_layers.modules.experts.recompute import run_without_keeping_rows
+from ep_layers.modules.lending.loans import Lending
+from ep_layers.modules.router.load_stats import LoadStats
 from ep_layers.modules.selective_checkpoint import SavedTransfer
 from ep_layers.plan import Dispatched, Plan
 from ep_layers.transport.base import Reader
@@ -63,6 +66,7 @@ class LayerCall:
         experts: Maps a Dispatched to rows [N, H].
         experts_forward: Called in place of `experts`, if that module is itself the caller.
         weighted_combine: The experts leave the route weights for combine to apply.
+        redundant_experts: The slots of each rank. The experts must then take a `loan`.
     """
 
     def __init__(
@@ -76,9 +80,14 @@ class LayerCall:
         weighted_combine: bool = False,
         num_chunks: int = 1,
         recompute_dispatch: bool = False,
+        redundant_experts: int = 0,
     ) -> None:
         if isinstance(experts, GroupedExperts):
             site = CallSite(site.caller, site.options, Reader.OWN_EXPERTS)
+        self._lending = None
+        if redundant_experts and dispatcher.num_ranks > 1 and dispatcher.mode == "normal":
+            site = site._replace(options=(*site.options, ("redundant_experts", redundant_experts)))
+            self._lending = Lending(dispatcher, site, redundant_experts, num_chunks)
         self._dispatcher, self._site, self._x = dispatcher, site, x
         self._experts = experts
         self._experts_forward = experts if experts_forward is None else experts_forward
@@ -94,6 +103,8 @@ class LayerCall:
         self.output_shape: torch.Size | None = None  # None: [T, H]
         self.padding_mask: Tensor | None = None  # True where the output is to be zero
         self.addends: list[Tensor] = []  # added to the output, before the mask applies
+        self.load_stats: LoadStats | None = None  # which is to count the rows that run here
+        self._loads: list[Tensor] = []  # by segment, for each chunk
         self._chunks: list[Chunk] = []
         self._sums: list[Tensor] = []  # of the chunks that are back
         # The hooks of the transfers in flight. A called hook holds its rows, so it is popped.
@@ -147,6 +158,8 @@ class LayerCall:
     def finish(self) -> Tensor:
         """Wait for the last combine, and return the output."""
         y = self._combines.pop()()
+        if self.load_stats is not None:  # last, so that no launch waits for it
+            self.load_stats.count_rows(self._loads)
         if self._sums:
             y, self._sums = torch.cat([*self._sums, y]), []
         if self.error is not None:
@@ -187,9 +200,12 @@ class LayerCall:
 
     def __exit__(self, kind: object, exception: BaseException | None, trace: object) -> None:
         if isinstance(exception, Exception):
-            left = self._dispatches_left + self._combines_left
+            lending, left = self._lending, self._dispatches_left + self._combines_left
             if self._dispatches_left and not connection_of(self._dispatcher).options.static:
-                left = 1  # the other ranks stop at a dispatch that waits, since it raises
+                # The other ranks stop at a dispatch that waits, since it raises.
+                left = 1 + (lending.transfers_before_dispatch() if lending else 0)
+            elif lending:
+                left += lending.transfers_left()
             refusal.abandon(self._dispatcher, self._site, self._x, exception, left)
 
     def _can_gather(self, tokens: Tensor, *routes: Tensor) -> bool:
@@ -208,7 +224,10 @@ class LayerCall:
     def _compute(
         self, got: Dispatched, tokens: Tensor, chunk_weights: ChunkWeights | None
     ) -> ExpertOutput:
-        forward = self._experts_forward
+        forward, loan = self._experts_forward, self._lending and self._lending.take()
+        if loan:
+            forward = functools.partial(forward, loan=loan)
+        self._loads.append(got.tokens_per_expert)
         recomputes = self._recompute_dispatch and torch.is_grad_enabled() and not self._gathers
         if self._returns_early:
             got = autograd.returnable(got)
@@ -222,16 +241,23 @@ class LayerCall:
         except RuntimeError as error:
             sent = tokens.detach() if recomputes else None
             rows = refusal.failed_rows(error, self._experts, got, sent)
+            if loan:
+                loan.follow(rows)
         return ExpertOutput(rows, got.plan, got.weights if self._weighted_combine else None)
 
     def _dispatch(self, chunk: Chunk, overlap: bool) -> None:
+        dispatcher = self._dispatcher
+        if self._lending:
+            dispatcher, ids = self._lending.plan(*chunk[:2], refuses=self.error is not None)
+            chunk = chunk._replace(topk_idx=ids)
         self._dispatches_left -= 1
+        send = functools.partial(self._send, dispatcher, chunk, overlap)
         if not self._selective:
-            self._dispatches.append(self._send(chunk, overlap))
+            self._dispatches.append(send())
             return
         saved = SavedTransfer[Dispatched](selective_checkpoint.dispatch_operator)
         with selective_checkpoint.unseen():
-            self._dispatches.append(saved.hook or saved.record(self._send(chunk, overlap)))
+            self._dispatches.append(saved.hook or saved.record(send()))
 
     def _combine(self, output: ExpertOutput, overlap: bool) -> None:
         self._combines_left -= 1
@@ -244,8 +270,10 @@ class LayerCall:
         with selective_checkpoint.unseen():
             self._combines.append(saved.hook or saved.record(self._send_back(output, overlap)))
 
-    def _send(self, chunk: Chunk, overlap: bool) -> Callable[[], Dispatched]:
-        site, dispatcher, (tokens, topk_idx, topk_weights) = self._site, self._dispatcher, chunk
+    def _send(
+        self, dispatcher: Dispatcher, chunk: Chunk, overlap: bool
+    ) -> Callable[[], Dispatched]:
+        site, (tokens, topk_idx, topk_weights) = self._site, chunk
         if self.error is not None:
             return start_refused_dispatch(site, dispatcher, self.error, tokens, topk_weights)
         if self._gathers:  # nothing travels, so it can wait until the experts are next

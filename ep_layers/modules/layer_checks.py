@@ -74,7 +74,11 @@ def require_router(
 
 
 def require_experts(
-    experts: object, fused: bool | None, expert_sms: int | None, recompute_dispatch: bool
+    experts: object,
+    fused: bool | None,
+    expert_sms: int | None,
+    recompute_dispatch: bool,
+    redundant_experts: int,
 ) -> None:
     if fused is not None:
         check_flag("fused", fused)
@@ -88,7 +92,11 @@ def require_experts(
         raise InvalidInput(
             f"experts is {experts!r}, but must be None, 'transformer_engine' or a torch.nn.Module"
         )
-    for name, value in ("expert_sms", expert_sms), ("recompute_dispatch", recompute_dispatch):
+    for name, value in (
+        ("expert_sms", expert_sms),
+        ("recompute_dispatch", recompute_dispatch),
+        ("redundant_experts", redundant_experts),
+    ):
         if value:
             raise InvalidInput(f"{name} is for the layer's own experts; leave it or experts= out")
 

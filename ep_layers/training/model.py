@@ -114,9 +114,10 @@ def router_stats(model: nn.Module) -> dict[str, dict[str, Tensor]]:
 
     Returns:
         For each layer's name, tensors that cover the calls since the last read.
-        `"tokens_per_expert"` is `[E]` int64. `"aux_loss"`, `"seq_aux_loss"` and `"z_loss"` are
-        there if their coefficient is not zero: each is the mean over the calls, without the
-        coefficient. `"dropped_routes"` is there with a `capacity_factor`.
+        `"tokens_per_expert"` is `[E]` int64, and `"rows_computed"` counts the rows of any rank's
+        tokens that ran on this one. `"aux_loss"`, `"seq_aux_loss"` and `"z_loss"` are there if
+        their coefficient is not zero: each is the mean over the calls, without the coefficient.
+        `"dropped_routes"` is there with a `capacity_factor`.
     """
     return {
         name: live_layers[layer].load_stats.read(next(layer.parameters()).device)

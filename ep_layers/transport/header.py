@@ -21,7 +21,7 @@ MAX_ROWS = MAX_SIZE  # and routes
 
 CALLER = "Dispatcher"  # how a message that names the caller starts
 
-_LAYOUT = struct.Struct("<20q352s")
+_LAYOUT = struct.Struct("<21q344s")
 
 
 class Operation(enum.IntEnum):
@@ -29,10 +29,21 @@ class Operation(enum.IntEnum):
     COMBINE = 2
     DISPATCH_BACKWARD = 3
     COMBINE_BACKWARD = 4
+    # Redundant experts.
+    COUNT = 5
+    LEND = 6
+    REPAY = 7
 
     @property
     def label(self) -> str:
-        return self.name.lower().replace("_", " ")
+        return _LABELS.get(self) or self.name.lower().replace("_", " ")
+
+
+_LABELS = {
+    Operation.COUNT: "the planning of loans",
+    Operation.LEND: "the lending of experts",
+    Operation.REPAY: "the return of lent experts' gradients",
+}
 
 
 # Bits of Header.flags.
@@ -69,6 +80,7 @@ class Header:
     window_bytes: int = 0
     lists_offset: int = 0  # where the rows end in this rank's window
     slot_tokens: int = 0  # low-latency mode: how many tokens of each rank the window holds
+    num_slots: int = 0  # of each rank's experts, those that are slots for other ranks' experts
     message: bytes = b""  # the refusal's, or else what `dispatcher` stands for
 
     def refuse(self, error: EPError, *, raised: bool = False) -> None:
@@ -170,10 +182,12 @@ def diagnose(headers: Sequence[Header]) -> EPError | None:
             return error
     for rank, header in enumerate(headers):
         if header.bad_token != NONE:
+            num_slots = len(headers) * header.num_slots  # the caller's ids leave them out
+            bad_id = header.bad_id - num_slots * (header.bad_id >= 0)
+            num_experts = header.num_experts - num_slots
             return InvalidInput(
-                f"rank {rank} routes token {header.bad_token} to expert {header.bad_id}, but there "
-                f"are {header.num_experts} experts; use 0 to {header.num_experts - 1}, "
-                "or -1 for no route"
+                f"rank {rank} routes token {header.bad_token} to expert {bad_id}, but there "
+                f"are {num_experts} experts; use 0 to {num_experts - 1}, or -1 for no route"
             )
     if any(header.failed_plan for header in headers):
         return InvalidInput("the plan comes from a dispatch that failed; dispatch again")

@@ -15,8 +15,8 @@ from ep_layers.transport.hardware import diagnostics, topology
 from ep_layers.transport.hardware.diagnostics import Diagnostic
 from ep_layers.transport.hardware.topology import Nodes, Unsupported
 from ep_layers.transport.nvshmem import transport as nvshmem
+from ep_layers.transport.peer.lending import LendingTransport
 from ep_layers.transport.peer.low_latency import LowLatencyTransport
-from ep_layers.transport.peer.normal import NormalTransport
 from ep_layers.transport.peer.window import CannotMap
 
 T = TypeVar("T", bound=Transport)
@@ -146,7 +146,7 @@ class _Selector:
             return self._low_latency_across(nodes, gpus)
         if transport_for(nodes, options.transport) == "peer":
             topology.require_fit(size, options.num_experts, low_latency)
-            peer = LowLatencyTransport if low_latency else NormalTransport
+            peer = LowLatencyTransport if low_latency else LendingTransport
             mapped = self._shared(
                 peer.kind, lambda: peer(rendezvous, device, gpus, options.timeout)
             )

@@ -5,6 +5,7 @@ What a CUDA graph replays must be counted on the device. The rest is counted on 
 """
 
 import contextlib
+import copy
 import os
 from collections.abc import Collection, Iterator, Mapping
 from time import perf_counter_ns
@@ -16,9 +17,10 @@ from ep_layers import _torch_internals as internals
 from ep_layers import kernels
 from ep_layers.transport.header import Header, Operation
 
-# The counters: one for each direction, and the same again for forwarding's intranode step.
-DISPATCH, COMBINE, INTRANODE = 0, 1, 2
-_NUM_COUNTERS = 4
+# The counters: one for each direction and one for redundant experts, and the same again for
+# forwarding's intranode step.
+DISPATCH, COMBINE, LENDING, INTRANODE = 0, 1, 2, 3
+_NUM_COUNTERS = 6
 # The words of each, as in Counters of csrc/common/layout.cuh.
 CALLS, BUSY_NS, WAIT_NS, LINK_BYTES, NETWORK_BYTES = range(_WORDS := 5)
 _LOADS = _NUM_COUNTERS * _WORDS
@@ -28,6 +30,8 @@ _NVTX = "NVTX_INJECTION64_PATH" in os.environ and torch.backends.cuda.is_built()
 
 
 def direction_of(header: Header) -> int:
+    if header.operation >= Operation.COUNT:
+        return LENDING
     return (
         DISPATCH
         if header.operation in (Operation.DISPATCH, Operation.COMBINE_BACKWARD)
@@ -54,7 +58,8 @@ class TransferStats:
         self.totals: torch.Tensor | None = None  # the counters, and then the experts' loads
         self.blocked = _Blocked()
         self._ranges: list[contextlib.AbstractContextManager[object]] = []  # that are open
-        self._host_ns = [0, 0]
+        self._host_ns = [0, 0, 0]
+        self._lends = False
         self._counted = [0] * (_LOADS + num_local_experts)
         self._last_read = self._counted.copy()
         self._has_clock = True
@@ -69,6 +74,15 @@ class TransferStats:
         self._device, self._node = device, set(node)
         self._has_clock = device.type == "cpu" or kernels.load(device) is None
         return self.totals
+
+    def with_segments(self, num_segments: int) -> "TransferStats":
+        """The same totals, for dispatches to experts and slots, whose `loads` nothing reads."""
+        self._lends = True
+        view = copy.copy(self)
+        with torch.inference_mode(False):
+            view.loads = torch.zeros(num_segments, dtype=torch.int64, device=self._device)
+        view.loads_address = view.loads.data_ptr()
+        return view
 
     def address(self, counter: int, word: int = 0) -> int:
         return self._words[counter * _WORDS + word].data_ptr()
@@ -147,7 +161,7 @@ class TransferStats:
         if self.totals is not None:
             now = [a + b for a, b in zip(now, self.totals.tolist(), strict=True)]
         new = [a - b for a, b in zip(now, self._last_read, strict=True)]
-        host_ns, self._host_ns, self._last_read = self._host_ns, [0, 0], now
+        host_ns, self._host_ns[:], self._last_read = self._host_ns.copy(), [0, 0, 0], now
 
         def report(direction: int) -> dict[str, Any]:
             outer, inner = new[direction * _WORDS :], new[(INTRANODE + direction) * _WORDS :]
@@ -165,6 +179,7 @@ class TransferStats:
         return {
             "dispatch": report(DISPATCH),
             "combine": report(COMBINE),
+            **({"lending": report(LENDING)} if self._lends else {}),
             "tokens_per_expert": new[_LOADS:],
         }
 

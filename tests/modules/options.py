@@ -65,7 +65,7 @@ def compare(env, layer, options, x, y, *args):
     for name, (have, want) in found.items():
         dense.assert_near(have, want, x.dtype, name)
     have = ep.router_stats(layer)[""]
-    assert set(have) == set(stats)
+    assert set(have) == {*stats, "rows_computed"}
     for name, want in stats.items():
         dense.assert_near(have[name], want, torch.float32, name)
     return stats

@@ -204,6 +204,6 @@ def test_statistics_survive_inference_mode():
         layer(torch.randn(3, 8))
     layer(torch.randn(4, 8)).sum().backward()
     first, second = (ep.router_stats(layer)[""] for _ in range(2))
-    assert first["tokens_per_expert"].sum() == 14
-    assert set(first) == {"tokens_per_expert", "aux_loss"}
+    assert first["tokens_per_expert"].sum() == first["rows_computed"] == 14
+    assert set(first) == {"tokens_per_expert", "rows_computed", "aux_loss"}
     assert not any(value.any() for value in second.values())

@@ -61,7 +61,7 @@ class Cluster:
             ),
             mock.patch.multiple(
                 selection,
-                NormalTransport=mock.Mock(side_effect=peer),
+                LendingTransport=mock.Mock(side_effect=peer),
                 LowLatencyTransport=mock.Mock(side_effect=peer),
                 ForwardingTransport=forwarding,
             ),

@@ -35,7 +35,8 @@ struct alignas(16) Header {
     int64_t slot_tokens;   // low-latency mode
     int64_t has_unraised;  // normal mode, where the host waits: an earlier error is in the mailbox
   };
-  char message[352];
+  int64_t num_slots;
+  char message[344];
 
   __host__ __device__ int64_t row_bytes() const {
     return hidden * (dtype == kFloat64 ? 8 : dtype == kFloat32 ? 4 : 2);

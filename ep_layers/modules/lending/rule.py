@@ -3,6 +3,7 @@
 It works in integers and breaks ties by the lowest number, so every rank finds the same loans.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,13 +41,16 @@ def plan_node(counts: Sequence[Sequence[int]], terms: Terms) -> tuple[list[Copy]
         return _level(counts, mean, max(mean, min(mean + terms.min_rows, terms.capacity)))
     if (max(before) - mean) * TOLERANCE > mean:
         copies, after = _relieve(counts, mean, terms)
-        # Copies between different ranks travel together, so the busiest link sets the cost.
-        owners = [copy.expert // len(counts[0]) for copy in copies]
-        borrowers = [copy.borrower for copy in copies]
-        most = max(max(owners.count(rank), borrowers.count(rank)) for rank in range(len(before)))
-        if max(before) - max(after) >= most * terms.min_rows:
+        if max(before) - max(after) >= busiest_link(copies, len(counts[0])) * terms.min_rows:
             return copies, after
     return [], before
+
+
+def busiest_link(copies: Sequence[Copy], num_local: int) -> int:
+    """The most copies that one rank sends or receives. All others travel beside those."""
+    sent = Counter(copy.expert // num_local for copy in copies)
+    received = Counter(copy.borrower for copy in copies)
+    return max([0, *sent.values(), *received.values()])
 
 
 class _Node:

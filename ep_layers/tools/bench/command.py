@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ep_layers.choices import MODES, QUANTIZATIONS, TRANSPORTS
 from ep_layers.errors import InvalidInput
+from ep_layers.modules.lending.limits import require_slots_fit
 from ep_layers.tools.arguments import add_device_argument, add_timeout_argument, positive_int
 from ep_layers.tools.bench import cases
 from ep_layers.tools.bench.report.plot import require_plotting
@@ -22,6 +23,7 @@ examples:
   ep-layers bench
   ep-layers bench --sweep --plot bench.png
   ep-layers bench --routing routing.npz
+  ep-layers bench --routing routing.npz --redundant-experts 2 4 --width 768
   ep-layers bench --ranks 8 --tokens 1024 4096 --sms 8 16 --json
   ep-layers bench --ranks 8 --suite --against deep_ep --output results.json
   ep-layers bench --mode low_latency --suite
@@ -35,7 +37,10 @@ _MAX_UNASKED_RANKS = 8
 _TRANSFER_FLAGS = {"mode", "sms", "routing", "quantization", "sweep", "plot", "ranks_per_node"}
 # For each suite: what --against may name, and those of its flags that some other suite lacks.
 _SUITE_FLAGS = {
-    "normal": ("deep_ep", {*_TRANSFER_FLAGS, "suite", "no_collective"}),
+    "normal": (
+        "deep_ep",
+        {*_TRANSFER_FLAGS, "suite", "no_collective", "redundant_experts", "width"},
+    ),
     "low_latency": ("deep_ep", {*_TRANSFER_FLAGS, "suite", "max_tokens"}),
     "layer": ("megatron", {"layer", "shape", "width", "suite", "profile"}),
     "overlap": (None, {"overlap", "shape", "width", "sms", "chunks"}),
@@ -91,6 +96,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["deep_ep", "megatron"],
         help="also measure an installed DeepEP, or with --layer Megatron-Core",
     )
+    add_count(
+        "--redundant-experts",
+        nargs="+",
+        help="also time a layer's training step on these routes, with N slots and with none",
+    )
     add("--no-collective", action="store_true", help="leave out the collective transport")
     add_count("--iterations", help="calls per repeat (default: about 50 ms of them)")
     add_count("--repeats", default=5, help="timed repeats of each measurement (default: 5)")
@@ -105,7 +115,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("with --layer or --overlap").add_argument
     add("--shape", choices=cases.LAYER_SHAPES, nargs="+", help="default: deepseek; small on CPU")
-    add("--width", type=positive_int, nargs="+", metavar="I", help="the width of an expert")
+    text = "the width of an expert; also for --redundant-experts, where the default is H / 4"
+    add("--width", type=positive_int, nargs="+", metavar="I", help=text)
     add("--profile", action="store_true", help="--layer: add kernels' and the host's times")
     add("--chunks", type=positive_int, nargs="+", metavar="N", help="--overlap: num_chunks (2)")
 
@@ -122,6 +133,8 @@ def run(args: argparse.Namespace) -> int:
     num_ranks = info.size if info else args.ranks or _default_num_ranks(args, num_gpus)
     _check_num_ranks(args, num_ranks)
     shapes = cases.list_cases(args, num_ranks, num_gpus > 0)  # raises before any rank starts
+    for case in shapes if args.redundant_experts else ():
+        require_slots_fit(max(args.redundant_experts), case.experts, num_ranks)
     if info is None:
         return _start_ranks(args, Placement(num_ranks, num_gpus))
 
@@ -153,6 +166,8 @@ def _check_flags(args: argparse.Namespace) -> None:
     if stray:
         chosen = f"--mode {suite}" if "mode" in own else f"--{suite}"
         raise InvalidInput(f"{stray[0]} does not go with {chosen}; see ep-layers bench --help")
+    if suite == "normal" and args.width and not args.redundant_experts:
+        raise InvalidInput("--width does not go with --mode normal, without --redundant-experts")
     for name in cases.routing_files(args):
         cases.recording(name)  # a mistyped pattern gets its own error
         if args.suite or args.against or suite != "normal":

@@ -7,8 +7,10 @@ from typing import Any
 
 from ep_layers.choices import MODES
 from ep_layers.errors import InvalidInput
+from ep_layers.modules.lending.limits import require_slots_fit
 from ep_layers.tools.arguments import int_up_to, positive_float
 from ep_layers.tools.expect.hardware import GPUS, Hardware, identify_gpu
+from ep_layers.tools.expect.lending import foresee, rows_by_expert
 from ep_layers.tools.expect.traffic import DTYPES, Shape, judge, predict, show_number
 from ep_layers.tools.terminal import table
 
@@ -19,6 +21,7 @@ examples:
   ep-layers expect --nodes 4 --gpu h100 --nic-gbps 200 --measured-us 6881 --json
   ep-layers expect --nodes 8 --gpu h800 --nic-gbps 400 --dtype fp8 --groups 8 --top-groups 4
   ep-layers expect --nodes 2 --gpu b200 --nic-gbps 400 --mode low_latency --dtype fp8
+  ep-layers expect --routing routing.npz --redundant-experts 4 --width 768
 """
 VERSION = 1
 
@@ -49,6 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "the Dispatcher's mode (default: normal)"
     add("--mode", type=lambda s: s.replace("-", "_"), choices=MODES, default="normal", help=text)
 
+    text = "A recording gives the ranks and the shape, of which only --hidden can then be changed."
+    add = parser.add_argument_group("whether redundant experts would pay", text).add_argument
+    add("--routing", metavar="FILE", help="a recording of a job's routes")
+    add("--redundant-experts", help="slots on each rank (default: 4)", **count)
+    add("--width", type=int_up_to(1 << 20), metavar="I", help="of an expert (default: 2048)")
+    text = "what the experts' GEMMs reach on one GPU (default: 600)"
+    add("--tflops", type=positive_float, metavar="RATE", help=text)
+
     add = parser.add_argument_group("measurements to judge").add_argument
     add("--measured-us", type=positive_float, metavar="TIME", help="a dispatch's time, in µs")
     add(
@@ -60,13 +71,58 @@ def run(args: argparse.Namespace) -> int:
     if (args.groups is None) != (args.top_groups is None):
         raise InvalidInput("--groups and --top-groups go together; give both or neither")
     gpu = identify_gpu(args.gpu) or args.gpu
+    calls = _take_recording(args)
     hardware = Hardware(gpu, args.nodes, args.gpus_per_node, args.nic_gbps)
     tokens = args.tokens or (128 if args.mode == "low_latency" else 4096)
     groups = args.groups or 1, args.top_groups or 1
     shape = Shape(tokens, args.hidden, args.top_k, args.experts, args.dtype, args.mode, *groups)
     report = _report(hardware, shape, args.measured_us, args.measured_combine_us)
+    if calls:
+        terms = args.redundant_experts or 4, args.width or 2048, args.tflops or 600
+        report["lending"] = asdict(foresee(hardware, shape, calls, *terms))
     print(json.dumps(report, indent=2) if args.json else _text(report))
     return 0
+
+
+def _take_recording(args: argparse.Namespace) -> list[list[int]]:
+    """Each recorded call's rows by expert, if any. It fills in the flags that they settle."""
+    if args.routing is None:
+        for name in "redundant_experts", "width", "tflops":
+            if getattr(args, name):
+                raise InvalidInput(
+                    f"--{name.replace('_', '-')} needs --routing FILE, since even routing lends "
+                    "nothing; record one with EP_LAYERS_RECORD_ROUTING=FILE"
+                )
+        return []
+    if args.mode == "low_latency":
+        raise InvalidInput("low-latency calls do not lend; leave out --routing or --mode")
+    from ep_layers.routing_trace import read_recording
+
+    recording, name = read_recording(args.routing), args.routing
+    if recording.num_ranks % args.nodes:
+        raise InvalidInput(
+            f"--nodes is {args.nodes}, but must divide the {recording.num_ranks} ranks of {name!r}"
+        )
+    shapes = [ids.shape for call in recording.topk_idx for ids in call]
+    recorded = {
+        "gpus_per_node": recording.num_ranks // args.nodes,
+        "tokens": max(tokens for tokens, _ in shapes),
+        "top_k": min(max(top_k for _, top_k in shapes), recording.num_experts),
+        "experts": recording.num_experts,
+    }
+    given = {word.partition("=")[0] for word in args.argv}
+    for key, value in recorded.items():
+        if (flag := f"--{key.replace('_', '-')}") in given and getattr(args, key) != value:
+            raise InvalidInput(
+                f"{flag} is {getattr(args, key)}, but {name!r} gives {value}; leave the flag out"
+            )
+        setattr(args, key, value)
+    if "--hidden" not in given:
+        args.hidden = recording.hidden
+    require_slots_fit(args.redundant_experts or 4, args.experts, recording.num_ranks)
+    if not any(map(any, calls := rows_by_expert(recording))):
+        raise InvalidInput(f"{name!r} holds no route; record a run that has tokens")
+    return calls
 
 
 def _report(
@@ -135,4 +191,15 @@ def _text(report: dict[str, Any]) -> str:
                 rows.append([link, *(show_number(value) if value else "-" for value in values)])
         lines += ["", *table(rows), f"{name}: {report[f'{prefix}verdict']}"]
     lines += ["", "Logical figures are what DeepEP prints: they count rows that stay local too."]
+    if lending := report.get("lending"):
+        lines += [
+            "",
+            f"On the recorded routing, redundant_experts={lending['redundant_experts']} takes the "
+            f"busiest rank from {lending['load_before']:.2f} to {lending['load_after']:.2f} times "
+            "the mean.",
+            f"A step makes {lending['copies']:.1f} copies, which move "
+            f"{show_number(lending['lent_bytes'] / 1e6)} MB in all. A rank's slots take "
+            f"{show_number(lending['slot_bytes'] / 1e6)} MB.",
+            f"lending: {lending['verdict']}",
+        ]
     return "\n".join(lines)

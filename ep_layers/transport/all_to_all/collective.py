@@ -24,13 +24,13 @@ from ep_layers.transport.all_to_all.indices import (
     take_rows,
     weigh_rows,
 )
+from ep_layers.transport.all_to_all.lending import MessageLender
 from ep_layers.transport.all_to_all.message_plan import (
     CombineInputs,
     MessagePlan,
     NewDispatch,
     lay_out,
 )
-from ep_layers.transport.all_to_all.message_transport import MessageTransport
 from ep_layers.transport.base import Combined, Request
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.header import NONE
@@ -45,11 +45,21 @@ class CollectiveTables(NamedTuple):
     sources: Tensor  # [N], the received row behind each expert row
 
 
-class CollectiveTransport(MessageTransport[CollectiveTables]):
+class CollectiveTransport(MessageLender[CollectiveTables]):
     name = kind = "collective"
 
     def __init__(self, rendezvous: Rendezvous, device: torch.device, timeout: float) -> None:
         super().__init__(rendezvous, device, Communicator(rendezvous, device, timeout))
+
+    @property
+    def nodes(self) -> list[list[int]]:
+        return [list(range(self._group.size))]
+
+    def _share_counts(self, request: Request, counts: Tensor) -> Tensor:
+        ones = [1] * self._group.size
+        return self._communicator.send(RowMessage(counts.expand(len(ones), -1), ones, ones))[0]()[
+            :-1
+        ]
 
     def _dispatch(self, request: Request, new: NewDispatch) -> Callable[[], Dispatched]:
         options, header = request.options, request.header

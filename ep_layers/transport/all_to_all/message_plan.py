@@ -66,7 +66,8 @@ def lay_out(request: Request, reports: Tensor, rank: int, pending: Pending) -> R
     (bad_token, bad_id, limit), num_rows = rest.unbind(1), offsets[:, -1]
     failed = ((bad_token != NONE) | (num_rows > torch.where(limit == NONE, MAX_ROWS, limit))).any()
     zero = torch.zeros_like(limit)
-    fields = [zero, bad_token, bad_id, zero + options.num_experts, num_rows, limit]
+    sizes = zero + options.num_experts, zero + request.header.num_slots
+    fields = [zero, bad_token, bad_id, *sizes, num_rows, limit]
     pending.record(failed, torch.stack(fields, dim=1))
     request.stats.loads.add_(counts[rank].masked_fill(failed, 0))
     if not options.static:

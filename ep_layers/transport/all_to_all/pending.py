@@ -10,7 +10,8 @@ from ep_layers.errors import EPError
 from ep_layers.transport.header import NONE, Header, diagnose
 
 # The header fields that only the device knows, in the order of `record`'s columns.
-_FIELDS = ("failed_plan", "bad_token", "bad_id", "num_experts", "num_rows", "max_recv_rows")
+_FIELDS: tuple[str, ...] = ("failed_plan", "bad_token", "bad_id", "num_experts", "num_slots")
+_FIELDS += ("num_rows", "max_recv_rows")
 
 
 class Pending:
@@ -30,7 +31,7 @@ class Pending:
         self.on_host = self.on_host or error
 
     def record(self, failed: torch.Tensor, fields: torch.Tensor | None = None) -> None:
-        """`fields` is [R, 6], for every rank. Without them, the call's plan has failed."""
+        """`fields` is [R, 7], for every rank. Without them, the call's plan has failed."""
         if self.on_host is None:
             self._recorded = True
             self._captured |= failed.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -28,7 +28,7 @@ from ep_layers.transport.header import DTYPES, IS_CAST, Header, Operation
 from ep_layers.transport.peer.base import PeerPlan
 from ep_layers.transport.peer.channel import LaunchArgs, WindowSize
 from ep_layers.transport.peer.inflight import InFlightTensors, address, current_stream, packed
-from ep_layers.transport.peer.normal import NormalTransport
+from ep_layers.transport.peer.lending import LendingTransport
 from ep_layers.transport.stats import INTRANODE
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class CudaSegments(NamedTuple):
     plan: PlanArgs
 
 
-class CudaIntranode(NormalTransport):
+class CudaIntranode(LendingTransport):
     _first_counter = INTRANODE
     _queued: InFlightTensors  # of the operation that is being queued
 
@@ -226,12 +226,15 @@ class CudaIntranode(NormalTransport):
     def _run(
         self, args: DispatchArgs | CombineArgs, launch: LaunchArgs, tensors: InFlightTensors
     ) -> None:
+        self._await_network(launch)
+        self._channel.start(args, launch, tensors, None, blocking=True)
+
+    def _await_network(self, launch: LaunchArgs) -> None:
         if launch.window_bytes > self.window_bytes:
             # The host is about to wait for a kernel, whose own deadline starts only after NCCL's.
             refuse_capture("growing the window")
             with launch.stats.blocked:
                 self._wait_for_network(launch.settings.timeout)
-        self._channel.start(args, launch, tensors, None, blocking=True)
 
     def _run_local(self, request: Request, args: ForwardingArgs) -> None:
         """Launch a kernel that needs no other rank."""

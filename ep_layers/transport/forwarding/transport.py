@@ -11,7 +11,7 @@ another rank, so the pipeline is also safe where a launch blocks.
 import contextlib
 import itertools
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,13 +22,13 @@ from ep_layers.plan import Dispatched, weight_dtype
 from ep_layers.transport import fp8
 from ep_layers.transport.all_to_all.communicator import Communicator
 from ep_layers.transport.all_to_all.indices import count_routes
+from ep_layers.transport.all_to_all.lending import MessageLender
 from ep_layers.transport.all_to_all.message_plan import (
     CombineInputs,
     MessagePlan,
     NewDispatch,
     lay_out,
 )
-from ep_layers.transport.all_to_all.message_transport import MessageTransport
 from ep_layers.transport.base import Combined, Request
 from ep_layers.transport.forwarding import routes
 from ep_layers.transport.forwarding.intranode import Intranode, Landing, RowSegments
@@ -37,6 +37,7 @@ from ep_layers.transport.forwarding.intranode_cuda import CudaIntranode
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.hardware.topology import Gpu
 from ep_layers.transport.header import DTYPES, NONE, Header
+from ep_layers.transport.lending import Holdings, Own
 from ep_layers.transport.peer.inflight import packed
 
 T = TypeVar("T")
@@ -70,14 +71,14 @@ def kind_of(nodes: list[list[int]]) -> str:
     return f"forwarding {zlib.crc32(repr(nodes).encode())}"
 
 
-class ForwardingTransport(MessageTransport[_ForwardingTables]):
+class ForwardingTransport(MessageLender[_ForwardingTables]):
     name = "forwarding"
     _defers = False
 
     def __init__(
         self, rendezvous: Rendezvous, device: torch.device, nodes: list[list[int]], timeout: float
     ) -> None:
-        self.kind = kind_of(nodes)
+        self.kind, self._nodes = kind_of(nodes), sorted(map(sorted, nodes))
         self._map = routes.RailMap(nodes, rendezvous.group.rank, device)
         self._routes_to_all = self._map.routes_to_all()
         super().__init__(
@@ -279,3 +280,29 @@ class ForwardingTransport(MessageTransport[_ForwardingTables]):
         self, tables: _ForwardingTables, grad: Tensor, rows: Tensor | None, weights: Tensor
     ) -> Tensor | None:
         return self._intranode.weigh(tables.segments, grad, rows, weights)
+
+    # Redundant experts. Counts go to all ranks, and weights stay within their node.
+
+    @property
+    def nodes(self) -> list[list[int]]:
+        return self._nodes
+
+    def _share_counts(self, request: Request, counts: Tensor) -> Tensor:
+        report = counts.long()
+        with self._steps(request.header, [], last=False):
+            reports, _ = self._share(request, report, report.new_empty(0, len(self._nodes)))
+        return reports.int()
+
+    def _lend(self, request: Request, holdings: Holdings, weights: Sequence[Own]) -> list[Tensor]:
+        if self._kernels is None:
+            return super()._lend(request, holdings, weights)
+        with self._steps(request.header, []):
+            return self._kernels.move_weights(request, holdings, weights)
+
+    def _repay(
+        self, request: Request, holdings: Holdings, grads: Sequence[tuple[Own, Tensor]]
+    ) -> None:
+        if self._kernels is None:
+            return super()._repay(request, holdings, grads)
+        with self._steps(request.header, []):
+            self._kernels.move_gradients(request, holdings, grads)()

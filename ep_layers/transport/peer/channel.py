@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ep_layers import kernels
 from ep_layers.errors import EPError
-from ep_layers.kernels.launch_args import CombineArgs, DispatchArgs, LaunchSettings
+from ep_layers.kernels.launch_args import CombineArgs, DispatchArgs, LaunchSettings, LendingArgs
 from ep_layers.transport.group import shutdown, timeout_messages
 from ep_layers.transport.group.deadlock import LOST, CallSequence, Wait
 from ep_layers.transport.hardware import topology
@@ -28,6 +28,7 @@ from ep_layers.transport.peer.window import Blocks, CannotMap, Peers, map_blocks
 from ep_layers.transport.stats import CALLS, TransferStats
 
 T = TypeVar("T")
+OperationArgs = DispatchArgs | CombineArgs | LendingArgs
 
 _POLL_SECONDS = 0.05  # how often a waiting host lets Python handle signals
 _CLOSE_SECONDS = 1.0
@@ -126,7 +127,7 @@ class Channel(CallSequence):
 
     def launch(
         self,
-        args: DispatchArgs | CombineArgs,
+        args: OperationArgs,
         launch: LaunchArgs,
         stream: int,
         blocking: bool,
@@ -148,12 +149,14 @@ class Channel(CallSequence):
         launcher, settings = self.launcher, launch.settings
         if isinstance(args, DispatchArgs):
             launcher.dispatch(args, settings, stream, blocking, steps, saved_sequence, report_id)
-        else:
+        elif isinstance(args, CombineArgs):
             launcher.combine(args, settings, stream, blocking, steps, saved_sequence, report_id)
+        else:
+            launcher.lend(args, settings, stream, blocking, steps, report_id)
 
     def open(
         self,
-        args: DispatchArgs | CombineArgs,
+        args: OperationArgs,
         launch: LaunchArgs,
         stream: int,
         blocking: bool,
@@ -201,7 +204,7 @@ class Channel(CallSequence):
 
     def start(
         self,
-        args: DispatchArgs | CombineArgs,
+        args: OperationArgs,
         launch: LaunchArgs,
         tensors: InFlightTensors,
         result: T,
@@ -362,7 +365,7 @@ class LowLatencyChannel(Channel):
 
     def start(
         self,
-        args: DispatchArgs | CombineArgs,
+        args: OperationArgs,
         launch: LaunchArgs,
         tensors: InFlightTensors,
         result: T,

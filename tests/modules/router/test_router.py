@@ -107,6 +107,7 @@ def check_case(case, device, fused, num_runs=2):
     if fused:
         torch.testing.assert_close(runs[0], runs[-1], rtol=0, atol=0)
     have_stats = ep.router_stats(layer)[""]
+    del have_stats["rows_computed"]
     assert set(have_stats) == set(stats)
     counted = have_stats.pop("tokens_per_expert").cpu()
     assert torch.equal(counted, num_runs * stats["tokens_per_expert"])

@@ -1,6 +1,8 @@
 import itertools
 import json
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -168,7 +170,9 @@ def test_gpus_are_known_by_their_device_names():
     assert [identify_gpu(key) for key in GPUS] == list(GPUS)
 
 
-def test_the_examples_run(expect):
+def test_the_examples_run(expect, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(Path(__file__).parents[2] / "stored/routing-1.npz", "routing.npz")
     for line in command.EXAMPLES.splitlines()[1:]:
         assert expect(line.removeprefix("  ep-layers expect"))["dispatch_floor_us"] > 0
 

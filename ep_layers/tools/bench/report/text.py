@@ -209,6 +209,19 @@ _SECTIONS: list[_Table | _Lines] = [
         f"the fewest SMs within {SWEEP_TOLERANCE:.0%} of the best time.",
     ),
     _Table(
+        "A layer's training step on these routes",
+        "lending.rows",
+        {
+            "": "I={width}, redundant_experts={redundant_experts}",
+            "ms": "{step_us:.2f ms}",
+            "/ without": "{over_without:.2f}",
+            "busiest rank / mean": "{busiest_rank_load:.2f}",
+            "most kept MiB": "{kept_bytes:.0f MiB}",
+            "slots MiB": "{slot_bytes:.1f MiB}",
+            "all ranks lend, MB": "{lent_bytes:.1f MB}",
+        },
+    ),
+    _Table(
         "A training step",
         lambda result: [*select(result, "training.*"), *select(result, "megatron")],
         {

@@ -19,7 +19,7 @@ from ep_layers.tools.bench.harness.session import DispatcherOptions, Session
 from ep_layers.tools.bench.harness.timing import Timer
 from ep_layers.tools.bench.harness.workload import Workload, list_workloads
 from ep_layers.tools.bench.report.results import OPERATIONS, OURS, Figures, measured
-from ep_layers.tools.bench.suites import transfers
+from ep_layers.tools.bench.suites import lending, transfers
 from ep_layers.tools.bench.suites.diagnosis import Diagnosis
 
 _NARROW = 8  # channels of a row that costs next to nothing to move
@@ -39,6 +39,8 @@ def run(session: _Session) -> None:
     session.measure("diagnosis", Diagnosis(), cases)
     if args.sweep:
         session.measure("sweep", partial(transfers.sweep, _briefly), cases)
+    if args.redundant_experts:
+        session.measure("lending", lending.measure, cases)
     # Baselines come after our own code, since a failure of their kernels can end the process.
     for name in deep_ep.MODULES if args.against else ():
         session.measure(name, partial(deep_ep.measure_normal, name), cases)

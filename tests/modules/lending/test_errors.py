@@ -1,0 +1,109 @@
+"""With the further transfers of lending, a mistake on one rank still reaches all, in step."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import ep_layers as ep
+from ep_layers.modules.experts.eager import EagerSegments
+from tests.backends import on_ranks
+from tests.modules.cases import Scaling
+from tests.modules.lending.skewed import Skewed, eager_to_lend
+
+STATIC = {"max_tokens_per_rank": 40, "max_recv_rows": 200}
+SHAPES = pytest.mark.parametrize("options", [{}, STATIC], ids=["dynamic", "static"])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        *(({"redundant_experts": n}, "must be an integer from 0") for n in (-1, 1.5, True, None)),
+        ({"redundant_experts": 4097}, "4096 slots in all; with 1 ranks, lower it to 4096"),
+        ({"num_experts": 8193}, "the limit is 8192"),
+        ({"experts": Scaling()}, "redundant_experts is for the layer's own experts"),
+    ],
+)
+def test_bad_options_are_refused(options, words):
+    sizes = {"hidden_size": 8, "moe_ffn_hidden_size": 8, "num_experts": 2, "top_k": 2}
+    with pytest.raises(ep.InvalidInput, match=words):
+        ep.EPMoELayer(**sizes | {"redundant_experts": 1, "device": "meta"} | options)
+
+
+def fail(trial, error, words, call):
+    """`call(x, ids)` and its backward pass fail on every rank, and the next step is right."""
+    inputs = trial.device_inputs()
+    with eager_to_lend(), pytest.raises(error, match=words):
+        call(inputs["x"], inputs["ids"]).sum().backward()
+        ep.check(trial.layer)
+    trial.run()
+
+
+def on_rank_one(env, *patch, **how):
+    return mock.patch.object(*patch, **how) if env.rank == 1 else contextlib.nullcontext()
+
+
+@on_ranks(2, "cpu peer")
+@SHAPES
+def test_bad_arguments(env, options):
+    trial = Skewed(env, options, tokens=(40, 9))
+    layer = trial.layer
+    for bad in 6, -2:
+        words = rf"rank 1 routes token 0 to expert {bad}, but there are 6 experts; use 0 to 5"
+        fail(trial, ep.InvalidInput, words, lambda x, ids, b=bad: layer(x, ids * 0 + env.rank * b))
+    fail(trial, ep.InvalidInput, "rank 1.*hidden_size", lambda x, ids: layer(x[:, env.rank :], ids))
+
+
+@on_ranks(2, "cpu peer")
+@pytest.mark.parametrize("options", [{}, STATIC, {"num_chunks": 3}], ids=repr)
+def test_an_exception_on_one_rank(env, options):
+    trial = Skewed(env, options | {"fused": False}, tokens=(40, 9))
+    layer, boom = trial.layer, {"side_effect": KeyError("boom")}
+    for patch in (layer.router, "forward"), (layer.experts, "matrices"), (EagerSegments, "up"):
+
+        def call(x, ids, patch=patch):
+            with on_rank_one(env, *patch, **boom):
+                y = layer(x, ids)
+            ep.check(layer)
+            return y
+
+        with eager_to_lend(), pytest.raises((KeyError, ep.InvalidInput), match="boom"):
+            call(*[trial.device_inputs()[name] for name in ("x", "ids")])
+        with contextlib.suppress(ep.InvalidInput):  # rank 1 may have kept its own refusal
+            ep.check(layer)
+        trial.run()
+
+
+@on_ranks(2, "cpu peer")
+@SHAPES
+def test_a_rank_without_memory(env, options):
+    trial = Skewed(env, options | {"fused": False}, tokens=(40, 9))
+    full = {"side_effect": torch.OutOfMemoryError("full")}
+    for name in "up", "down_backward":
+        inputs = trial.device_inputs()
+        with eager_to_lend(), on_rank_one(env, EagerSegments, name, **full):
+            trial.layer(inputs["x"], inputs["ids"]).sum().backward()
+        with pytest.raises(ep.CapacityExceeded, match="rank 1 ran out of memory"):
+            ep.check(trial.layer)
+        trial.run()
+
+
+@on_ranks(2, "cpu peer")
+def test_ranks_must_agree_on_the_slots_and_on_what_is_frozen(env):
+    with pytest.raises(ep.RankMismatch, match="has redundant_experts"):
+        Skewed(env, {"redundant_experts": env.rank}).run()
+    trial = Skewed(env)
+    weight, inputs = trial.layer.experts.down_proj, trial.device_inputs()
+    weight.requires_grad_(env.rank == 0)
+    with eager_to_lend():
+        trial.layer(inputs["x"], inputs["ids"]).sum().backward()
+    with pytest.raises(ep.RankMismatch, match="of what is not frozen"):
+        ep.check(trial.layer)
+    assert env.rank or weight.grad.isnan().all()
+
+
+@on_ranks(2, "nccl")
+def test_gpus_that_cannot_map_each_other_refuse(env):
+    with pytest.raises(ep.InvalidInput, match="GPUs lend only through each other's memory"):
+        Skewed(env).run()
