@@ -16,9 +16,11 @@ import pytest
 import torch
 
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
+from ep_layers.modules.router.load_stats import LoadStats
 from ep_layers.modules.torch_compile import nested_autograd
 from tests.backends import on, skip_unless_gpu_has
 from tests.examples.programs import TEXT, TINY, example, losses, output
+from tests.modules.lending.skewed import eager_to_lend
 from tests.programs import ROOT
 from tests.tools.commands import EP_LAYERS, python
 
@@ -69,8 +71,8 @@ def test_the_fused_kernels_follow_plain_pytorch(ranks, tmp_path):
     skip_unless_gpu_has("fused experts")
     curves = []
     for fused, forbidden in [
-        ("off", ["router.fused.route", "experts.experts.fused_experts"]),
-        ("on", ["router.router.Router._unfused", "experts.experts.eager_experts"]),
+        ("off", ["router.fused.route", "experts.fused.Segments.up"]),
+        ("on", ["router.router.Router._unfused", "experts.eager.EagerSegments.up"]),
     ]:
         arguments = ["--steps", 200, "--fused", fused, "--log", tmp_path / fused]
         ((status, out, err),) = ranks.within(150).run(without, 1, forbidden, *arguments)
@@ -143,6 +145,33 @@ def test_chunks_and_compile_keep_the_losses_in_float32(ranks, small, tmp_path):
         for on in [(0, 0, 0), (1, 0, 0), (1, 1, 0)]
     )
     torch.testing.assert_close(others, [plain] * 2, rtol=0, atol=1e-4)
+
+
+@on("cpu nccl")
+def test_redundant_experts_keep_the_losses(ranks, small, tmp_path):
+    on_gpu = ranks.backend != "cpu"
+    arguments = *small, "--steps", 6, "--aux-loss-coeff", 0, *["--transport=peer"] * on_gpu
+    plain = curve_with(ranks, 2, tmp_path / "log", (0, 0, 0), *arguments)
+    flags = "--redundant-experts", 4, *["--graphs"] * on_gpu, "--log", tmp_path / "lent"
+    assert any(ranks.within(200).run(borrowed_rows, 2, *arguments, *flags))
+    lent = torch.tensor(list(losses(tmp_path / "lent").values()))
+    torch.testing.assert_close(lent, plain, rtol=0, atol=0.03 if on_gpu else 1e-4)
+
+
+def borrowed_rows(env, *arguments):
+    """How many rows the example's slots ran on this rank, in its calls outside a graph."""
+    counts, count_rows = [], LoadStats.count_rows
+
+    def counting(stats, loads):
+        if env.device.type == "cpu" or not torch.cuda.is_current_stream_capturing():
+            counts.extend(int(load[-4:].sum()) for load in loads if len(load) > 4)
+        count_rows(stats, loads)
+
+    gc.collect()
+    with eager_to_lend(), mock.patch.object(LoadStats, "count_rows", counting):
+        status, out, err = example(env, *arguments)
+    assert status == 0, out + err
+    return sum(counts)
 
 
 @on("cpu")
