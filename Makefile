@@ -100,4 +100,4 @@ _memcheck: _extension
 	$(if $(GPU),,$(error make memcheck needs a GPU))
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --target-processes all \
 		--report-api-errors no --error-exitcode 1 \
-		"$(PYTHON)" -m pytest -q tests/csrc/test_memcheck.py tests/csrc/test_memcheck_experts.py $(ARGS)
+		"$(PYTHON)" -m pytest -q tests/csrc/test_memcheck*.py $(ARGS)

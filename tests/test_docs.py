@@ -79,7 +79,7 @@ def prints_what_the_page_shows(printed, block, rerun):
 
 
 def checks_itself(printed, block, rerun):
-    assert "assert got.tokens" in block.code
+    assert re.search(r"assert (got\.tokens|ep\.router_stats)", block.code)
 
 
 def trains_as_with_unsplit_experts(printed, block, rerun):
@@ -104,6 +104,7 @@ def decodes_as_with_unsplit_experts(printed, block, rerun):
 CHECKS = {
     "getting-started.md": prints_what_the_page_shows,
     "concepts.md": checks_itself,
+    "balancing.md": checks_itself,
     "training.md": trains_as_with_unsplit_experts,
     "inference.md": decodes_as_with_unsplit_experts,
 }
