@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 MAKEFLAGS += --no-print-directory
 .PHONY: train test lint memcheck _venv
-.PHONY: _train _test _main _install _megatron _lint _extension _memcheck _programs
+.PHONY: _train _test _main _install _megatron _torchtitan _lint _extension _memcheck _programs
 
 test lint: EXTRAS = dev
 memcheck: EXTRAS = test
@@ -55,15 +55,15 @@ else
 # spin while they wait, which is costly when the cores are shared.
 _test:
 	@mkdir -p build && : >build/pytest.log
-	@echo "Running side by side: lint, install, megatron, main"
+	@echo "Running side by side: lint, install, megatron, torchtitan, main"
 	@OMP_NUM_THREADS=1 PYTHONPATH="$$PYTHONPATH:$(CURDIR)/tests/startup" chrt --batch 0 \
-		$(MAKE) --jobs --keep-going --output-sync=target _lint _install _megatron _main; \
+		$(MAKE) --jobs --keep-going --output-sync=target _lint _install _megatron _torchtitan _main; \
 		status=$$?; cat build/pytest.log; exit $$status
 endif
 
 # Without a GPU only the install lane needs the extension, so nothing else waits for it.
 INSTALL_TESTS = tests/test_install.py tests/csrc/test_bindings.py
-OTHER_LANES = $(INSTALL_TESTS) $(if $(GPU),,tests/integrations/megatron)
+OTHER_LANES = $(INSTALL_TESTS) tests/integrations/torchtitan $(if $(GPU),,tests/integrations/megatron)
 _main: _programs $(if $(GPU),_extension)
 	@"$(PYTHON)" -m pytest -q -n $(WORKERS) --dist worksteal $(OTHER_LANES:%=--ignore %) \
 		>build/pytest.log 2>&1
@@ -73,6 +73,9 @@ _install: _extension
 
 _megatron:
 	PYTHON="$(PYTHON)" scripts/test-megatron
+
+_torchtitan:
+	PYTHON="$(PYTHON)" scripts/test-torchtitan
 
 _lint:
 	"$(PYTHON)" -m ruff check .

@@ -4,6 +4,7 @@ Each `read_*` function finds one section of that list in the code or in a real o
 """
 
 import argparse
+import ast
 import collections
 import contextlib
 import dataclasses
@@ -167,6 +168,7 @@ def read_operators():
     importlib.import_module("ep_layers.modules.layer")
     names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("ep_layers::")]
     private = {"layer", "layer_backward"}  # what torch.compile calls
+    private |= {"dispatch_tokens_backward", "combine_rows_backward"}
     return {"torch.ops.ep_layers": sorted({name.partition("::")[2] for name in names} - private)}
 
 
@@ -180,6 +182,17 @@ def read_megatron():
     found = describe_module(megatron)
     found["EPLayersConfig"] = sorted(f"{field.name}={field.default}" for field in fields)
     return found | flags_of("", megatron.add_arguments(argparse.ArgumentParser()))
+
+
+def read_torchtitan():
+    """From its source, because only another lane has torchtitan."""
+    body = ast.parse((PACKAGE / "integrations/torchtitan.py").read_text()).body
+    (names,) = [ast.literal_eval(n.value) for n in body if ast.unparse(n).startswith("__all__")]
+    found = {"__all__": names}
+    for function in (node for node in body if getattr(node, "name", None) in names):
+        arguments = re.sub(r": [^=,]+", "", ast.unparse(function.args))
+        found[f"{function.name}()"] = arguments.replace(",", "").split()
+    return found
 
 
 def read_transformers():
@@ -254,6 +267,7 @@ READERS = {
     "environment": read_environment,
     "integrations.megatron": read_megatron,
     "integrations.transformers": read_transformers,
+    "integrations.torchtitan": read_torchtitan,
     "integrations.slurm": lambda: describe_module(slurm),
     "commands": read_commands,
 }
