@@ -162,6 +162,26 @@ def dispatch_backward(
         connection.stats.end(COMBINE, began)
 
 
+def combine_outside(connection: Connection, rows: Tensor, plan: Plan, tracked: bool) -> Tensor:
+    """A combine of rows that need no checks. If it is `tracked`, call `combine_backward` later."""
+    began = connection.stats.begin("combine")
+    try:
+        request = connection.request_on_plan(Operation.COMBINE, rows, ROWS_NEED_GRAD * tracked)
+        return _sum_of(_send_combine(connection, request, rows, transport_plan(plan), None, True))
+    finally:
+        connection.stats.end(COMBINE, began)
+
+
+def combine_backward(connection: Connection, plan: Plan, grad: Tensor) -> Tensor:
+    """The gradient of the rows [N, H] from that of their sums [T, H]."""
+    began = connection.stats.begin(_CombineBackward.name)
+    try:
+        request = connection.request_on_plan(Operation.COMBINE_BACKWARD, grad, ROWS_NEED_GRAD)
+        return connection.connected().redispatch(request, transport_plan(plan), grad, True)()
+    finally:
+        connection.stats.end(DISPATCH, began)
+
+
 def resend(connection: Connection, x: Tensor, plan: Plan) -> Tensor:
     """The bits of x [T, W] along a saved plan, never cast: [N, W], with zeros for padding."""
     request = connection.request_on_plan(Operation.COMBINE_BACKWARD, x, 0)

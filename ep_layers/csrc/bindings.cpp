@@ -48,26 +48,28 @@ T* at(Address address) {
 
 // A plan is two int32 tensors: `state`, sized by this rank's tokens, and `lists`, by its rows.
 int64_t state_words(int64_t num_routes, int num_local_experts) {
-  return (sizeof(PlanState) + num_local_experts * sizeof(Segment)) / 4 + num_routes;
+  return (sizeof(PlanState) + sizeof(VisitGroups) + num_local_experts * sizeof(Segment)) / 4 +
+         num_routes;
 }
 
 int64_t list_words(int64_t num_visits, int64_t num_routes) {
   return num_visits * sizeof(Visit) / 4 + 2 * num_routes;
 }
 
-using PlanFields = std::tuple<Address, int, int, int, int, Address, int, int, int>;
+using PlanFields = std::tuple<Address, int, int, int, int, Address, int, int, int, bool>;
 using RoutingFields = std::tuple<Address, bool, Address, Address, Address, Address, Address>;
 using PackingFields = std::tuple<int, bool, Address, Address>;
 using OutputFields = std::tuple<Address, Address, Address, bool, std::optional<PackingFields>>;
 using DispatchFields =
-    std::tuple<PlanFields, std::optional<RoutingFields>, Address, OutputFields, bool>;
-using CombineFields =
-    std::tuple<PlanFields, Address, Address, Address, bool, Address, Address, bool, Address>;
+    std::tuple<PlanFields, std::optional<RoutingFields>, Address, OutputFields, bool, Address>;
+using CombineFields = std::tuple<PlanFields, Address, Address, Address, bool, Address, Address,
+                                 bool, Address, Address>;
 using ForwardingFields = std::tuple<PlanFields, ForwardingStep, Address, Address, OutputFields>;
 using WeightGradFields = std::tuple<PlanFields, int, int, Address, Address, Address, Address>;
-using GemmFields = std::tuple<Address, Address, Address, Address, Address, Address, int, int, int,
-                              int, int, Address, Address, Address, Address, Address, bool, int,
-                              bool, bool, int, Address, Address, Address, int>;
+using GemmFields =
+    std::tuple<Address, Address, Address, Address, Address, Address, int, int, int, int, int,
+               Address, Address, Address, Address, Address, bool, int, bool, bool, int, Address,
+               Address, Address, int, Address, Address, int, float, int>;
 using LentPartFields = std::tuple<Address, Address, Address, int64_t, int64_t, int>;
 using LendingFields =
     std::tuple<bool, Address, int, int, Address, std::vector<LentPartFields>, int>;
@@ -75,15 +77,22 @@ using SettingsFields = std::tuple<std::string, int, bool, double, Address>;
 
 Plan plan_of(const PlanFields& fields) {
   const auto [state, num_tokens, top_k, num_local_experts, alignment, lists, num_visits, num_routes,
-              num_rows] = fields;
+              num_rows, by_expert] = fields;
   Plan plan = {};
   if (state) {
     plan.state = at<PlanState>(state);
-    plan.segments = reinterpret_cast<Segment*>(plan.state + 1);
+    plan.groups = reinterpret_cast<VisitGroups*>(plan.state + 1);
+    plan.segments = reinterpret_cast<Segment*>(plan.groups + 1);
     plan.terms = reinterpret_cast<int*>(plan.segments + num_local_experts);
   }
   plan.visits = at<Visit>(lists);
-  plan.route_rows = reinterpret_cast<int*>(plan.visits + num_visits);
+  Visit* end = plan.visits + num_visits;
+  if (by_expert) {
+    plan.visits_by_first = end;
+    plan.visits_by_last = end + num_rows;
+    end += 2 * int64_t{num_rows};
+  }
+  plan.route_rows = reinterpret_cast<int*>(end);
   plan.route_ids = plan.route_rows + num_routes;
   plan.num_tokens = num_tokens;
   plan.top_k = top_k;
@@ -131,24 +140,24 @@ Operation operation_of(const SettingsFields& settings, int steps = 0, Address sa
 void dispatch(Launcher& launcher, const DispatchFields& fields, const SettingsFields& settings,
               Address stream, bool blocking, int steps, Address saved_sequence,
               uint64_t report_id) {
-  const auto& [plan, routing, x, output, may_overflow] = fields;
+  const auto& [plan, routing, x, output, may_overflow, landed] = fields;
   Operation op = operation_of(settings, steps, saved_sequence, report_id);
   op.plan = plan_of(plan);
   launcher.dispatch(settings_of(settings, blocking), stream,
                     {op, routing ? routing_of(*routing) : Routing{}, routing.has_value(),
-                     at<char>(x), output_of(output), may_overflow});
+                     at<char>(x), output_of(output), may_overflow, at<uint32_t>(landed)});
 }
 
 void combine(Launcher& launcher, const CombineFields& fields, const SettingsFields& settings,
              Address stream, bool blocking, int steps, Address saved_sequence, uint64_t report_id) {
-  const auto& [plan, rows, weights, y, has_values, values, route_values, by_route, route_weights] =
-      fields;
+  const auto& [plan, rows, weights, y, has_values, values, route_values, by_route, route_weights,
+               finished] = fields;
   Operation op = operation_of(settings, steps, saved_sequence, report_id);
   op.plan = plan_of(plan);
   launcher.combine(
       settings_of(settings, blocking), stream,
       {op, at<char>(rows), at<float>(weights), at<char>(y), has_values, at<float>(values),
-       at<float>(route_values), by_route, at<float>(route_weights)});
+       at<float>(route_values), by_route, at<float>(route_weights), at<uint32_t>(finished)});
 }
 
 void forwarding(Launcher& launcher, const ForwardingFields& fields, const SettingsFields& settings,
@@ -191,7 +200,8 @@ void launch_gemm(int gemm, bool is_half, const GemmFields& fields, int num_sms, 
                  int device, Address stream) {
   const auto& [a, row_index, b, out, offsets, counter, num_experts, num_rows, a_columns, width,
                activation, pre, grad_pre, bias, weights, shares, accumulates, longest, skips_empty,
-               is_wide, first_segment, table, thin_a, thin_b, rank] = fields;
+               is_wide, first_segment, table, thin_a, thin_b, rank, landed, finished, num_yielding,
+               yields_from, max_delay_ns] = fields;
   experts::launch_gemm(static_cast<experts::Gemm>(gemm), is_half,
                        {at<void>(a),
                         at<int>(row_index),
@@ -217,7 +227,12 @@ void launch_gemm(int gemm, bool is_half, const GemmFields& fields, int num_sms, 
                         at<int64_t>(table),
                         at<void>(thin_a),
                         at<void>(thin_b),
-                        rank},
+                        rank,
+                        at<uint32_t>(landed),
+                        at<uint32_t>(finished),
+                        num_yielding,
+                        yields_from,
+                        max_delay_ns},
                        num_sms, cluster_size, device, stream);
 }
 
@@ -280,6 +295,8 @@ void bind_launcher(py::module_& m) {
       .def("forwarding", forwarding, WithoutGil())
       .def("lend", lend, WithoutGil())
       .def("combine_weight_grad", combine_weight_grad, WithoutGil())
+      .def("mark_end", &Launcher::mark_end, WithoutGil())
+      .def("set_probe", &Launcher::set_probe)
       .def("abort", &Launcher::abort)
       .def("leave", &Launcher::leave, WithoutGil())
       .def("was_captured", &Launcher::was_captured)

@@ -48,4 +48,11 @@ class DeviceGuard {
   decltype(&cuCtxSetCurrent) restore_ = nullptr;
 };
 
+// The kernel calls follow_previous_kernel, so its launch may overlap its predecessor on the stream.
+inline cudaLaunchAttribute early_launch() {
+  cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  return attribute;
+}
+
 }  // namespace ep

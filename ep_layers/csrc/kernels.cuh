@@ -28,6 +28,10 @@ struct DispatchArgs {
   const char* x;  // [T, H]
   Output output;
   bool may_overflow;  // low-latency mode: N is less than the worst case
+  // Normal mode, where a GEMM follows this kernel on its stream and starts early: a zeroed flag per
+  // group of experts, set once the group's rows have landed, and one more for the kernel's end. The
+  // plan has no padding. Or null.
+  uint32_t* landed;
 };
 
 struct CombineArgs {
@@ -42,6 +46,9 @@ struct CombineArgs {
   // on the source rank, so each route's row travels as it is, to row token · K + k of the window.
   bool by_route;
   const float* route_weights;  // [T·K]
+  // Normal mode, where this kernel starts beside the GEMM that writes `rows`: the rows that it has
+  // finished in each group of experts, counted as common/groups.h says. Or null.
+  const uint32_t* finished;
 };
 
 struct WeightGradArgs {
@@ -64,8 +71,8 @@ struct ForwardingArgs {
 enum ForwardingStep { kPack, kSum, kClearPadding };
 
 const void* forwarding_kernel(ForwardingStep step, DType dtype, bool casts);
-const void* dispatch_kernel(DType dtype, bool casts);
-const void* combine_kernel(DType dtype);
+const void* dispatch_kernel(DType dtype, bool casts, bool in_bulk);  // the last: it has buffers
+const void* combine_kernel(DType dtype, bool in_bulk);
 const void* push_dispatch_kernel(DType dtype, bool casts);
 const void* push_combine_kernel(DType dtype);
 const void* combine_weight_grad_kernel(DType dtype);

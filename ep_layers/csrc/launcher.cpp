@@ -15,13 +15,6 @@ namespace {
 constexpr int kMaxBufferBytes = 14336;  // a 16th of an H100's shared memory, less the static part
 std::atomic<uint64_t> num_launches_of_process = 0;
 
-// The kernel calls follow_previous_kernel, so its launch may overlap its predecessor's end.
-cudaLaunchAttribute early_launch() {
-  cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  attribute.val.programmaticStreamSerializationAllowed = 1;
-  return attribute;
-}
-
 cudaLaunchAttribute with_priority(int priority) {
   cudaLaunchAttribute attribute = {cudaLaunchAttributePriority};
   attribute.val.priority = priority;
@@ -30,11 +23,14 @@ cudaLaunchAttribute with_priority(int priority) {
 
 void launch_kernel(const void* kernel, int blocks, int threads, size_t shared_bytes,
                    cudaStream_t stream, void* args,
-                   std::optional<cudaLaunchAttribute> attribute = {},
+                   std::initializer_list<cudaLaunchAttribute> attributes = {},
                    decltype(PushKernels::launch) launch = cudaLaunchKernelExC) {
-  const cudaLaunchConfig_t config = {
-      dim3(blocks),         dim3(threads), shared_bytes, stream, attribute ? &*attribute : nullptr,
-      attribute.has_value()};
+  const cudaLaunchConfig_t config = {dim3(blocks),
+                                     dim3(threads),
+                                     shared_bytes,
+                                     stream,
+                                     const_cast<cudaLaunchAttribute*>(attributes.begin()),
+                                     static_cast<unsigned>(attributes.size())};
   check(launch(&config, kernel, &args), "kernel launch");
   ++num_launches_of_process;
 }
@@ -74,16 +70,17 @@ std::vector<int> members(const RankSet& set) {
 
 int load_kernels(int device) {
   DeviceGuard guard(device);
-  std::vector<const void*> movers = {dispatch_kernel(kBFloat16, false),
+  std::vector<const void*> movers = {dispatch_kernel(kBFloat16, false, true),
                                      forwarding_kernel(kPack, kBFloat16, false)};
-  std::vector<const void*> others = {push_dispatch_kernel(kBFloat16, false), leave_kernel(),
-                                     clock_kernel(),
-                                     forwarding_kernel(kClearPadding, kBFloat16, false)};
+  std::vector<const void*> others = {
+      dispatch_kernel(kBFloat16, false, false), push_dispatch_kernel(kBFloat16, false),
+      leave_kernel(), clock_kernel(), forwarding_kernel(kClearPadding, kBFloat16, false)};
   for (DType dtype : {kBFloat16, kFloat16, kFloat32}) {
-    movers.insert(movers.end(), {combine_kernel(dtype), push_combine_kernel(dtype),
-                                 forwarding_kernel(kSum, dtype, false)});
+    movers.insert(movers.end(),
+                  {dispatch_kernel(dtype, true, true), combine_kernel(dtype, true),
+                   push_combine_kernel(dtype), forwarding_kernel(kSum, dtype, false)});
     others.insert(others.end(),
-                  {dispatch_kernel(dtype, true), push_dispatch_kernel(dtype, true),
+                  {combine_kernel(dtype, false), push_dispatch_kernel(dtype, true),
                    forwarding_kernel(kPack, dtype, true), combine_weight_grad_kernel(dtype)});
   }
   others.insert(others.end(), {lend_kernel(), unload_kernel(), repay_kernel()});
@@ -195,12 +192,28 @@ void Launcher::move_to(cudaStream_t stream) {
 void Launcher::join() {
   DeviceGuard guard(device_);
   if (last_stream_ == stream_) return;
+  mark_end();
   if (!low_latency_) {
     if (cudaEventQuery(last_eager_) == cudaSuccess) return;  // so an idle stream stays idle
     check(cudaStreamWaitEvent(stream_, last_eager_), "waiting for an event");
   } else if (!capture_of(last_stream_)) {
     wait(stream_, last_stream_);
   }
+}
+
+int Launcher::buffer_bytes_for(const Settings& settings, const Header& header) const {
+  return settings.use_tma && header.row_bytes() % 16 == 0 ? buffer_bytes_ : 0;
+}
+
+void Launcher::mark_end() {
+  if (is_end_marked_) return;
+  DeviceGuard guard(device_);
+  is_end_marked_ = true;
+  check(cudaEventRecord(last_eager_, last_stream_), "recording an event");
+}
+
+void Launcher::set_probe(uintptr_t timeline, int max_delay_ns) {
+  channel_.probe = {reinterpret_cast<LinkTimeline*>(timeline), max_delay_ns};
 }
 
 void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t caller, Operation& op,
@@ -210,10 +223,11 @@ void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t ca
   op.channel = channel_;
   op.channel.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
   op.channel.counters = reinterpret_cast<Counters*>(settings.counters);
-  op.channel.buffer_bytes = settings.use_tma && op.header.row_bytes() % 16 == 0 ? buffer_bytes_ : 0;
-  const auto launch_on = [&](cudaStream_t stream, std::optional<cudaLaunchAttribute> attribute) {
+  op.channel.buffer_bytes = buffer_bytes_for(settings, op.header);
+  const auto launch_on = [&](cudaStream_t stream,
+                             std::initializer_list<cudaLaunchAttribute> attributes) {
     launch_kernel(kernel, settings.num_sms, kNumThreads, op.channel.buffer_bytes * kNumWarps,
-                  stream, args, attribute, pushes_.launch);
+                  stream, args, attributes, pushes_.launch);
   };
   const auto origin = reinterpret_cast<cudaStream_t>(caller);
   const auto capture = capture_of(origin);
@@ -221,43 +235,55 @@ void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t ca
   if (low_latency_) {
     move_to(origin);
     const bool has_sm90_code = buffer_bytes_ > 0;
-    return launch_on(origin, has_sm90_code ? std::optional(early_launch()) : std::nullopt);
+    return has_sm90_code ? launch_on(origin, {early_launch()}) : launch_on(origin, {});
   }
-  if (capture) {
-    wait(stream_, origin);
+  mark_end();
+  const bool is_joined = settings.leads || settings.follows;
+  const cudaStream_t stream = (capture ? is_joined : settings.blocking) ? origin : stream_;
+  if (stream != origin) wait(stream, origin);
+  if (capture && capture != last_capture_) {
     // A graph replays on the caller's stream, so its first operation waits for the last eager one,
     // whose hook may not have been called.
-    if (capture != last_capture_) {
-      check(cudaStreamWaitEvent(stream_, last_eager_, cudaEventWaitExternal),
-            "waiting for an event");
-    }
-    last_capture_ = capture;
-    launch_on(stream_, {});
-    if (settings.blocking) wait(origin, stream_);
-    return;
-  }
-  // Waiting for the last operation's stream would also wait for all that was queued there since.
-  const cudaStream_t stream = settings.blocking ? origin : stream_;
-  if (stream != origin) wait(stream, origin);
-  if (last_stream_ != stream && last_stream_ != origin) {
+    check(cudaStreamWaitEvent(stream, last_eager_, cudaEventWaitExternal), "waiting for an event");
+  } else if (capture && last_captured_stream_ != stream && last_captured_stream_ != origin) {
+    wait(stream, last_captured_stream_);
+  } else if (!capture && last_stream_ != stream && last_stream_ != origin) {
+    // Waiting for the last operation's stream would also wait for all that was queued there since.
     check(cudaStreamWaitEvent(stream, last_eager_), "waiting for an event");
   }
-  launch_on(stream, stream == stream_ ? std::nullopt : std::optional(with_priority(priority_)));
-  check(cudaEventRecord(last_eager_, stream), "recording an event");
+  if (settings.follows) {
+    launch_on(stream, {with_priority(priority_), early_launch()});
+  } else {
+    stream == stream_ ? launch_on(stream, {}) : launch_on(stream, {with_priority(priority_)});
+  }
+  last_capture_ = capture;
+  if (capture) {
+    last_captured_stream_ = stream;
+    if (settings.blocking && stream != origin) wait(origin, stream);
+    return;
+  }
   last_stream_ = stream;
-  last_capture_.reset();
+  is_end_marked_ = false;
+  if (!settings.leads) mark_end();
 }
 
 void Launcher::dispatch(Settings settings, uintptr_t caller, DispatchArgs args) {
-  const bool casts = args.op.header.encoding & kFp8;
-  settings.use_tma &= !low_latency_ && !casts;
-  const auto kernel = low_latency_ ? pushes_.dispatch : dispatch_kernel;
-  launch(kernel(static_cast<DType>(args.op.header.dtype), casts), settings, caller, args.op, &args);
+  const Header& header = args.op.header;
+  const auto dtype = static_cast<DType>(header.dtype);
+  const bool casts = header.encoding & kFp8;
+  settings.use_tma &= !low_latency_;
+  settings.leads = args.landed != nullptr;
+  const bool in_bulk = buffer_bytes_for(settings, header) > 0;
+  launch(low_latency_ ? pushes_.dispatch(dtype, casts) : dispatch_kernel(dtype, casts, in_bulk),
+         settings, caller, args.op, &args);
 }
 
 void Launcher::combine(Settings settings, uintptr_t caller, CombineArgs args) {
-  const auto kernel = low_latency_ ? pushes_.combine : combine_kernel;
-  launch(kernel(static_cast<DType>(args.op.header.dtype)), settings, caller, args.op, &args);
+  const auto dtype = static_cast<DType>(args.op.header.dtype);
+  settings.follows = args.finished != nullptr;
+  const bool in_bulk = buffer_bytes_for(settings, args.op.header) > 0;
+  launch(low_latency_ ? pushes_.combine(dtype) : combine_kernel(dtype, in_bulk), settings, caller,
+         args.op, &args);
 }
 
 void Launcher::forwarding(Settings settings, uintptr_t caller, ForwardingStep step,

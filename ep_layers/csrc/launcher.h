@@ -20,6 +20,8 @@ struct Settings {
   double timeout;      // seconds
   uintptr_t counters;  // or 0
   bool blocking;       // the caller's stream is to wait for the kernel
+  // A GEMM on that stream is to start beside this blocking kernel, or this kernel beside a GEMM.
+  bool leads = false, follows = false;
 };
 
 // What a rank has left in this rank's control block. Operations are given by sequence number.
@@ -78,6 +80,9 @@ class Launcher {
   void forwarding(Settings settings, uintptr_t caller, ForwardingStep step, ForwardingArgs args);
   void lend(Settings settings, uintptr_t caller, LendingArgs args, int unload_blocks);
   void combine_weight_grad(uintptr_t stream, DType dtype, WeightGradArgs args);
+  // After the GEMM that follows a dispatch: records the event that would have stood between them.
+  void mark_end();
+  void set_probe(uintptr_t timeline, int max_delay_ns);
   void abort();  // ends every wait, now and later. It makes no CUDA call.
   void leave();
 
@@ -96,13 +101,14 @@ class Launcher {
   void launch(const void* kernel, const Settings& settings, uintptr_t caller, Operation& op,
               void* args);
 
+  int buffer_bytes_for(const Settings& settings, const Header& header) const;
   void move_to(cudaStream_t stream);
   void wait(cudaStream_t stream, cudaStream_t other);
 
-  bool low_latency_, across_nodes_ = false, was_captured_ = false;
+  bool low_latency_, across_nodes_ = false, was_captured_ = false, is_end_marked_ = true;
   int device_, buffer_bytes_, priority_;
   uint64_t num_launches_ = 0;
-  cudaStream_t stream_, last_stream_;
+  cudaStream_t stream_, last_stream_, last_captured_stream_ = nullptr;
   cudaEvent_t ready_, last_eager_;
   std::optional<unsigned long long> last_capture_;
   Channel channel_;

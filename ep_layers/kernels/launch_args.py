@@ -35,6 +35,7 @@ class PlanArgs(NamedTuple):
     num_visits: int = 0
     num_routes: int = 0
     num_rows: int = 0
+    by_expert: bool = False  # `lists` has room for the visits by their first and last expert
 
 
 class RoutingArgs(NamedTuple):
@@ -68,6 +69,7 @@ class DispatchArgs(NamedTuple):
     x: int
     output: OutputArgs
     may_overflow: bool = False
+    landed: int = 0
 
 
 class CombineArgs(NamedTuple):
@@ -80,6 +82,7 @@ class CombineArgs(NamedTuple):
     route_values: int = 0
     by_route: bool = False
     route_weights: int = 0
+    finished: int = 0
 
 
 class ForwardingArgs(NamedTuple):
@@ -149,6 +152,11 @@ class GemmArgs(NamedTuple):
     thin_a: int
     thin_b: int
     rank: int
+    landed: int
+    finished: int
+    num_yielding: int
+    yields_from: float
+    max_delay_ns: int
 
 
 def _constructor(named_tuple: Callable[P, T]) -> Callable[P, T]:

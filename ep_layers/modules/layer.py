@@ -295,8 +295,9 @@ class EPMoELayer(nn.Module):
                 "the layer is on the meta device; call to_empty(device=...), "
                 "then reset_parameters() or load a checkpoint"
             )
+        apart = staged or inputs.on_dispatch is not None or inputs.on_combine is not None
         if error := layer_checks.call_error(inputs, self.hidden_size, weight):
-            return self._start_refused(inputs, error, weight)
+            return self._start_refused(inputs, error, weight, apart)
         x, mask, on_dispatch = inputs.x, inputs.padding_mask, inputs.on_dispatch
         with self._new_call(x) as call:
             tokens, call.padding_mask, call.load_stats = x, mask, state.load_stats
@@ -309,14 +310,16 @@ class EPMoELayer(nn.Module):
             if tokens.dtype != (dtype := layer_checks.compute_dtype(weight)):
                 tokens = tokens.to(dtype)
             overlap = staged or shared_expert is not None or on_dispatch is not None
-            call.start_dispatch(tokens, ids, weights, overlap=overlap)
+            call.start_dispatch(tokens, ids, weights, overlap=overlap, apart=apart)
             if shared_expert is not None:
                 call.addends.append(shared_expert(tokens).view(x.shape))
             if on_dispatch is not None:
                 call.addends += layer_checks.addends_from("on_dispatch", on_dispatch(x), x)
         return call
 
-    def _start_refused(self, inputs: LayerInputs, error: str, weight: Tensor) -> LayerCall:
+    def _start_refused(
+        self, inputs: LayerInputs, error: str, weight: Tensor, apart: bool
+    ) -> LayerCall:
         """Join the other ranks' transfers with a stand-in, which reaches every dense parameter."""
         token = refusal.stand_in(inputs.x, self.hidden_size, weight)
         with self._new_call(token) as call:
@@ -326,7 +329,7 @@ class EPMoELayer(nn.Module):
                 _, weights = route_call(self.router, self._state, token, None, self.training)
             else:
                 weights = refusal.stand_in(inputs.topk_weights, self.top_k, weight)
-            call.start_refused(error, token, weights)
+            call.start_refused(error, token, weights, apart=apart)
             if self.shared_expert is not None:
                 call.addends.append(self.shared_expert(token).sum())
         return call

@@ -22,16 +22,17 @@ from ep_layers.dispatcher import (
 from ep_layers.errors import EPError
 from ep_layers.kernels.experts.problem import MAX_GATHERED_ELEMENTS
 from ep_layers.modules import refusal, selective_checkpoint
-from ep_layers.modules.experts import gather
+from ep_layers.modules.experts import gather, routed
 from ep_layers.modules.experts.base import GroupedExperts
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
 from ep_layers.modules.experts.recompute import run_without_keeping_rows
 from ep_layers.modules.lending.loans import Lending
-from ep_layers.modules.router.load_stats import LoadStats
+from ep_layers.modules.router.load_stats import LoadStats, in_recompute
 from ep_layers.modules.selective_checkpoint import SavedTransfer
 from ep_layers.plan import Dispatched, Plan
 from ep_layers.transport.base import Reader
 from ep_layers.transport.caller import CallSite
+from ep_layers.transport.header import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -58,7 +59,9 @@ class LayerCall:
     An exception that leaves such a block fails the other ranks' transfers too.
 
     The first two steps leave a transfer in flight. Their `overlap` says that the caller has work to
-    put beside it. Without that the transfer blocks, which costs the host less.
+    put beside it. Without that the transfer blocks, which costs the host less. Where they can, the
+    built-in experts make both transfers beside their own GEMMs, in the second step, unless the
+    caller has asked for them `apart`.
 
     Args:
         site: The layer that calls, which must be the same on all ranks.
@@ -99,6 +102,7 @@ class LayerCall:
             site.reader == Reader.OWN_EXPERTS and not self._selective and dispatcher.num_ranks > 1
         )
         self._gathers = False  # the experts read x in place, and sum their own results
+        self._joins = False  # the experts make the transfers
         self.error: str | None = None  # why this rank refuses the call
         self.output_shape: torch.Size | None = None  # None: [T, H]
         self.padding_mask: Tensor | None = None  # True where the output is to be zero
@@ -112,9 +116,20 @@ class LayerCall:
         self._combines: list[Callable[[], Tensor]] = []
 
     def start_dispatch(
-        self, tokens: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, overlap: bool
+        self,
+        tokens: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        *,
+        overlap: bool,
+        apart: bool | None = None,
     ) -> None:
-        """Start to send tokens [T, H] along their routes [T, K]."""
+        """Start to send tokens [T, H] along their routes [T, K]. `apart` defaults to `overlap`."""
+        if not (overlap if apart is None else apart) and self._can_join(tokens):
+            # With a node here, the tokens' gradients are summed in the same order as apart.
+            sent = tokens.view_as(tokens) if overlap else tokens
+            self._joins, self._chunks = True, [Chunk(sent, topk_idx, topk_weights)]
+            return
         self._gathers = self._can_gather(tokens, topk_idx, topk_weights)
         if (count := self._num_chunks) == 1:
             self._chunks = [Chunk(tokens, topk_idx, topk_weights)]
@@ -124,7 +139,9 @@ class LayerCall:
             self._chunks = list(map(Chunk, *parts))
         self._dispatch(self._chunks[0], overlap)
 
-    def start_refused(self, error: str, token: Tensor, topk_weights: Tensor) -> None:
+    def start_refused(
+        self, error: str, token: Tensor, topk_weights: Tensor, *, apart: bool = False
+    ) -> None:
         """In place of `start_dispatch`: make every transfer fail with `error`, on all ranks.
 
         Where the host does not wait, the other steps go on, with one token [1, H] and its weights
@@ -133,13 +150,17 @@ class LayerCall:
         self.error = error
         no_routes = topk_weights.new_full(topk_weights.shape, -1, dtype=torch.int64)
         self._chunks = [Chunk(token, no_routes, topk_weights)] * self._num_chunks
-        self._dispatch(self._chunks[0], overlap=True)
+        self._joins = not apart and self._can_join(token)
+        if not self._joins:
+            self._dispatch(self._chunks[0], overlap=True)
         # A refused dispatch gives its inputs no gradient, and DDP would wait for theirs.
         self.addends.append((token.sum() + topk_weights.sum()).to(token.dtype))
 
     def run_experts(self, *, overlap: bool) -> None:
         """Run the experts on every chunk, and leave only the last combine in flight."""
         chunks = self._chunks
+        if self._joins:
+            return self._run_joined(chunks[0])
         chunk_weights = ChunkWeights(len(chunks)) if len(chunks) > 1 else None
         outputs: list[ExpertOutput] = []
         for number, chunk in enumerate(chunks, 1):
@@ -203,7 +224,11 @@ class LayerCall:
             lending, left = self._lending, self._dispatches_left + self._combines_left
             if self._dispatches_left and not connection_of(self._dispatcher).options.static:
                 # The other ranks stop at a dispatch that waits, since it raises.
-                left = 1 + (lending.transfers_before_dispatch() if lending else 0)
+                left = 1
+                if lending and self._joins:
+                    left += lending.transfers_left()
+                elif lending:
+                    left += lending.transfers_before_dispatch()
             elif lending:
                 left += lending.transfers_left()
             refusal.abandon(self._dispatcher, self._site, self._x, exception, left)
@@ -220,6 +245,62 @@ class LayerCall:
             and all(isinstance(part, Tensor) and part.device == tokens.device for part in routes)
             and experts.can_gather(tokens, routes[0].numel())
         )
+
+    def _can_join(self, tokens: Tensor) -> bool:
+        experts = self._experts
+        return (
+            self._returns_early
+            and self._num_chunks == 1
+            and isinstance(experts, GroupedExperts)
+            and self._experts_forward is experts
+            and tokens.dim() == 2
+            and routed.can_join(self._dispatcher, self._site, tokens)
+            and experts.can_join(tokens)
+        )
+
+    def _run_joined(self, chunk: Chunk) -> None:
+        dispatcher, (x, ids, weights) = self._plan_loans(chunk)
+        connection, loan = connection_of(self._dispatcher), self._lending and self._lending.take()
+        arrived: list[Dispatched] = []
+
+        def dispatch(tokens: Tensor, topk_weights: Tensor) -> Dispatched:
+            self._dispatches_left -= 1
+            arrived.append(self._send(dispatcher, Chunk(tokens, ids, topk_weights), False)())
+            self._loads.append(arrived[0].tokens_per_expert)
+            return autograd.returnable(arrived[0])
+
+        def combine(rows: Tensor, plan: Plan, tracked: bool) -> Tensor:
+            self._combines_left -= 1
+            return autograd.combine_outside(connection, rows, plan, tracked)
+
+        recomputes = self._recompute_dispatch and torch.is_grad_enabled()
+        count = dispatcher.num_local_experts
+        tokens = routed.Routed(x, weights, count, connection, dispatch, combine, recomputes)
+        try:
+            y = self._experts(tokens, loan=loan) if loan else self._experts(tokens)
+        except RuntimeError as error:
+            is_between_transfers = self._combines_left and (self._dispatches_left or arrived)
+            if not (is_between_transfers and is_out_of_memory(error)) or in_recompute():
+                raise
+            if loan:
+                loan.borrow_nothing()
+            got = arrived[0] if arrived else dispatch(x, weights)
+            rows = refusal.failed_rows(
+                error, self._experts, got, x.detach() if recomputes else None
+            )
+            if loan:
+                loan.follow(rows)
+            return self._combine(ExpertOutput(rows, got.plan, None), overlap=False)
+        finally:
+            arrived.clear()  # an exception's traceback would keep the rows
+        self._combines.append(lambda: y)
+
+    def _plan_loans(self, chunk: Chunk) -> tuple[Dispatcher, Chunk]:
+        """What to dispatch, and on which Dispatcher."""
+        if not self._lending:
+            return self._dispatcher, chunk
+        dispatcher, ids = self._lending.plan(*chunk[:2], refuses=self.error is not None)
+        return dispatcher, chunk._replace(topk_idx=ids)
 
     def _compute(
         self, got: Dispatched, tokens: Tensor, chunk_weights: ChunkWeights | None
@@ -246,10 +327,7 @@ class LayerCall:
         return ExpertOutput(rows, got.plan, got.weights if self._weighted_combine else None)
 
     def _dispatch(self, chunk: Chunk, overlap: bool) -> None:
-        dispatcher = self._dispatcher
-        if self._lending:
-            dispatcher, ids = self._lending.plan(*chunk[:2], refuses=self.error is not None)
-            chunk = chunk._replace(topk_idx=ids)
+        dispatcher, chunk = self._plan_loans(chunk)
         self._dispatches_left -= 1
         send = functools.partial(self._send, dispatcher, chunk, overlap)
         if not self._selective:

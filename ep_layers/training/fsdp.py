@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Shard
 from ep_layers import _torch_internals as internals
 from ep_layers.errors import InvalidInput
 from ep_layers.modules import partial_saves
+from ep_layers.modules.experts.routed import Routed
 from ep_layers.modules.layer import EPMoELayer
 from ep_layers.modules.registry import Gathered, live_layers
 from ep_layers.modules.sharding import ExpertModule, ExpertSharding, experts_of, ranks_of
@@ -224,7 +225,7 @@ def _placement(chosen: Any, num_shards: int, parameter: DTensor) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class _Packed:
-    rebuild: Callable[..., Dispatched]
+    rebuild: Callable[..., Dispatched | Routed]
 
 
 @torch.compiler.disable
@@ -233,7 +234,7 @@ def _expose_rows(experts: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
     In PyTorch 2.11 it finds none in a dataclass, and would keep all layers' until backward ends.
     """
-    if not args or not isinstance(got := args[0], Dispatched):
+    if not args or not isinstance(got := args[0], Dispatched | Routed):
         return args
     return _Packed(functools.partial(dataclasses.replace, got)), got.tokens, got.weights, *args[1:]
 

@@ -1,6 +1,7 @@
 """The interface that every transport offers."""
 
 import abc
+import contextlib
 import enum
 import weakref
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ep_layers.errors import EPError, InvalidInput
+from ep_layers.kernels.join import Join
 from ep_layers.plan import Dispatched, Plan
 from ep_layers.transport.header import FP8, POWER_OF_TWO, STAYS_FP8, Header
 from ep_layers.transport.memory import Capacity
@@ -148,6 +150,7 @@ class Transport(abc.ABC, Generic[P]):
 
     name: str  # as users know it
     kind: str  # a group holds one transport of each kind
+    can_join = False  # its kernels can run beside GEMMs, expert by expert
 
     def __init__(self, number: int, device: torch.device) -> None:
         self.number = number  # the same on every rank that holds this connection
@@ -166,6 +169,13 @@ class Transport(abc.ABC, Generic[P]):
     def pick_num_sms(self, requested: int | None) -> int | None:
         """The SM count that kernels will be held to, if this transport can hold them."""
         return None
+
+    def new_join(self, options: Options) -> Join:
+        return Join(self.device, 0)
+
+    def joining(self, join: Join) -> contextlib.AbstractContextManager[object]:
+        """Wraps one blocking transfer, and for a dispatch also the GEMM that is to follow it."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def dispatch(

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ep_layers import kernels
+from ep_layers.dispatcher import connection_of
 from tests.backends import on
 from tests.reference import Case, World, quantize
 from tests.trip import make_dispatcher, stall
@@ -384,3 +385,30 @@ def test_random_shapes_modes_hooks_and_delays(ranks):
         for kind in ("dynamic", "static", "low-latency", "FP8", "backward", "dropped hooks"):
             assert counts[kind] > 0
         assert {name: size for name, size in growth.items() if size > allowed[name]} == {}
+
+
+def _sliced_soak(env, rounds):
+    """Transfers so long for their one SM that rows are read before their phase has ended."""
+    problems, most = [], 2300
+    modes = Case(), Case(max_tokens=most, max_recv_rows=4 * most * env.num_ranks)
+    for seed, (mode, encoding) in enumerate(itertools.product(modes, ENCODINGS[:3])):
+        case = mode.but(quantization=encoding[0], dequantize=encoding[1], num_sms=1, seed=seed)
+        tokens = (most, 2100, [most, 0, 40][seed % 3], 1700)
+        case = case.but(tokens=tokens, hidden=512, top_k=3, routing="holes", weighted=seed % 2 == 1)
+        case = case.but(dtype=torch.bfloat16, local_experts=3)
+        problems.append(Problem(env, case, make_dispatcher(env, case)))
+    for number, problem in enumerate(problems * rounds):
+        dispatcher, weighted = problem.dispatcher, problem.case.weighted
+        got = dispatcher.dispatch(problem.x, problem.ids, problem.weights)
+        transport = connection_of(dispatcher).connected()
+        y = dispatcher.combine(problem.rows, got.plan, *[got.weights] * weighted)
+        problem.check(got, y, problem.gradients(got, y))
+        transport.set_probe(None, [0, 2_000, 40_000, 0, 0][(number + env.rank) % 5])
+    transport.set_probe(None)
+    dispatcher.check()
+    return [int(problem.num_wrong) for problem in problems]
+
+
+@on("peer")
+def test_slices_with_random_delays_inside_the_kernels(ranks):
+    assert ranks.within(90).run(_sliced_soak, 4, 30) == [[0] * 6] * 4

@@ -1,6 +1,7 @@
 // Copies rows, each read once and stored to one or more places.
 #pragma once
 
+#include "probe.cuh"
 #include "rows.cuh"
 #include "sync.cuh"
 
@@ -12,14 +13,16 @@ struct Copy {
   const int* target_rows;
   int num_targets;
   int row;
+  bool is_remote;
 };
 
 // Cuts rows into pieces that fit a warp's buffer, and pieces into tasks. Short rows share a
 // buffer, one to a lane, so that they too keep many bytes in flight.
 class RowCopier {
  public:
-  __device__ RowCopier(Buffer& buffer, char* targets, int num_rows, int row_bytes)
-      : buffer_(buffer), targets_(targets), row_bytes_(row_bytes) {
+  __device__ RowCopier(Buffer& buffer, char* targets, int num_rows, int row_bytes,
+                       LinkTimeline* timeline = nullptr)
+      : buffer_(buffer), targets_(targets), timeline_(timeline), row_bytes_(row_bytes) {
     constexpr int kVectorBatchBytes = 8192;
     const int capacity = buffer.bytes() ? buffer.bytes() : max(row_bytes, kVectorBatchBytes);
     piece_bytes_ = piece_bytes(row_bytes, capacity);
@@ -29,11 +32,18 @@ class RowCopier {
   }
 
   __device__ int num_tasks() const { return ceil_div(num_pieces_, batch_); }
+  __device__ int pieces_per_row() const { return pieces_per_row_; }
+  __device__ int batch() const { return batch_; }
 
   // For one warp. describe(i) gives the Copy of row i.
   template <typename Describe>
   __device__ void run(int task, Describe describe) {
-    const int first = task * batch_, count = min(batch_, num_pieces_ - first);
+    move(task * batch_, min(batch_, num_pieces_ - task * batch_), describe);
+  }
+
+  // The same for at most a batch of pieces.
+  template <typename Describe>
+  __device__ void move(int first, int count, Describe describe) {
 #if EP_HAS_TMA
     if (buffer_.bytes()) {
       Copy copy = {};
@@ -45,8 +55,10 @@ class RowCopier {
       }
       const int slot = lane_idx() * piece_bytes_;
       buffer_.start_load(slot, copy.source + offset, bytes);
+      const uint64_t since = time_for(timeline_);
       int row = copy.target_rows ? copy.target_rows[0] : copy.row;
       buffer_.wait();
+      mark_busy(timeline_, since, copy.is_remote);
       for (int j = 0; j < copy.num_targets; ++j) {
         if (j > 0) row = copy.target_rows[j];
         bulk_store(target(row) + offset, buffer_.data() + slot, bytes);
@@ -88,10 +100,11 @@ class RowCopier {
 
   Buffer& buffer_;
   char* targets_;
+  LinkTimeline* timeline_;
   int row_bytes_, piece_bytes_, pieces_per_row_, num_pieces_, batch_;
 };
 
-// FP8 rows go through registers, a piece at a time. Like RowCopier, this cuts pieces into tasks.
+// Cuts rows that go through registers into pieces, and pieces into tasks, as RowCopier does.
 template <typename Piece>
 struct PieceTasks {
   Piece piece;

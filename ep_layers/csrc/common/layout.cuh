@@ -5,6 +5,9 @@
 
 #include <cstdint>
 
+#include "groups.h"
+#include "probe.h"
+
 namespace ep {
 
 constexpr int kMaxRanks = 128;
@@ -66,6 +69,11 @@ __device__ inline int turn_of(int peer, int rank, int num_ranks) {
   return (peer - rank - 1 + num_ranks) % num_ranks;
 }
 
+// A rank's tokens are cut into at most kNumGroups slices, of this many tokens each.
+__device__ inline int tokens_per_slice(int num_tokens) {
+  return num_tokens > 128 * kNumGroups ? (num_tokens - 1) / kNumGroups + 1 : 128;
+}
+
 // A "visit" is a token on one rank that it is routed to: what crosses a link once.
 struct Counts {
   // Routes per expert [E], then routes and visits per destination's turn [R] each.
@@ -98,6 +106,7 @@ struct Source {
   int visit_start, num_visits;
   int route_start, num_routes;
   int visits_before, routes_before;  // summed over the sources of earlier turns
+  int tokens_per_slice;
 };
 
 // Work that warps take from a work counter, so that nothing relies on the whole grid being
@@ -109,6 +118,7 @@ struct alignas(128) Phase {
 // Zero between kernels: the last block to leave clears it.
 struct Progress {
   Phase count, scan, open, send, lists, receive;
+  uint32_t sent[kNumGroups], received[kNumGroups];  // tasks done, by group
   uint32_t verdict;
   uint32_t first_bad_route;  // complemented, so that 0 is none and the maximum is the first
   uint32_t num_exited;
@@ -133,8 +143,9 @@ struct Control {
   // Element r is written by rank r alone. Flags hold a sequence number and only grow.
   uint64_t header_flags[kMaxRanks];
   uint64_t data_flags[kMaxRanks];
-  uint64_t second_flags[kMaxRanks];         // of a dispatch's second launch
-  uint64_t arrivals[kNumSlots][kMaxRanks];  // across nodes, in place of data_flags
+  uint64_t second_flags[kMaxRanks];             // of a dispatch's second launch
+  uint64_t group_flags[kNumGroups][kMaxRanks];  // parts of what data_flags publishes
+  uint64_t arrivals[kNumSlots][kMaxRanks];      // across nodes, in place of data_flags
   MissingRanks abort_flags[kMaxRanks];
   Header headers[kNumSlots][kMaxRanks];  // by sequence number
 
@@ -191,6 +202,7 @@ struct Channel {
   int rank, num_ranks;
   int buffer_bytes;    // shared memory per warp; 0 where rows move by vector loads
   Counters* counters;  // or null
+  Probe probe;
 
   __host__ __device__ Control* control(int r) const {
     return reinterpret_cast<Control*>(controls + r * control_stride);
@@ -207,8 +219,9 @@ struct alignas(16) Visit {
   int token;
   int slot;  // in its source rank's window, for combine
   int first_route;
-  uint32_t source : 8, num_routes : 24;
+  uint32_t source : 7, slice : 4, num_routes : 21;
 };
+static_assert(kMaxRanks <= 1 << 7 && kNumGroups <= 1 << 4);
 
 // A term of a sum: a row of this rank if it is 0 or more, and otherwise one of these.
 constexpr int kNoRoute = -1;
@@ -221,17 +234,27 @@ struct PlanState {
   int num_sent;  // normal mode: visits of this rank's tokens to other ranks
 };
 
+// Normal mode: how a plan's visits fall into groups.
+struct VisitGroups {
+  int slice_ends[kNumGroups];  // one past the last place in Plan::visits of each slice, or 0
+  int num_by_first[kNumGroups], num_by_last[kNumGroups];
+};
+
 struct Segment {
   int end, padded_end;
 };
 
 struct Plan {
   PlanState* state;
+  VisitGroups* groups;
   Segment* segments;  // [E/R]
   int* terms;         // [T·K], for this rank's own tokens
   Visit* visits;      // sources interleaved by turn, so that movers use all links at once
   int* route_rows;    // low-latency mode has this list alone: see VisitIndex
   int* route_ids;
+  // [N] each, or null. The visits again, by the group of their first expert here, and the remote
+  // ones by that of their last. A group's list begins at its first row, in no fixed order.
+  Visit *visits_by_first, *visits_by_last;
   int num_tokens, top_k, num_local_experts, num_rows;
   int alignment;
 };

@@ -51,11 +51,12 @@ __device__ inline void prefetch(const void* address) {
 }
 
 // Whether a load is its bytes' last. They then leave the L2 cache first, and rows that are still on
-// their way stay in it.
-enum Use { kMayReuse, kLastUse };
+// their way stay in it. kInBuffer: they may be in shared memory, and no other rank writes them.
+enum Use { kMayReuse, kLastUse, kInBuffer };
 
 template <Use kUse, typename T>
 __device__ T load_row_part(const T* address) {
+  if constexpr (kUse == kInBuffer) return *address;
   return kUse == kLastUse ? __ldcs(address) : __ldcg(address);
 }
 
@@ -70,6 +71,10 @@ __device__ inline uint32_t load_acquire_gpu(const uint32_t* address) {
 
 __device__ inline void store_release_gpu(uint32_t* address, uint32_t value) {
   asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+__device__ inline void store_relaxed_gpu(uint32_t* address, uint32_t value) {
+  asm volatile("st.relaxed.gpu.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
 __device__ inline uint32_t add_acquire_release_gpu(uint32_t* address, uint32_t value) {

@@ -1,6 +1,7 @@
 // Sums rows in float, in the order of their terms, and rounds once.
 #pragma once
 
+#include "probe.cuh"
 #include "rows.cuh"
 #include "sync.cuh"
 
@@ -12,13 +13,20 @@ struct Sum {
   int num_terms;
 };
 
-template <typename T>
+// Where it does not use the buffer, a lane keeps kUnroll vectors in flight.
+template <typename T, int kUnroll = 7>
 class RowSummer {
  public:
   // `weights` goes with `rows` and may be null. `slots` is this rank's window.
   __device__ RowSummer(Buffer& buffer, const char* rows, const float* weights, const char* slots,
                        int row_bytes)
       : buffer_(buffer), rows_(rows), weights_(weights), slots_(slots), row_bytes_(row_bytes) {}
+
+  // The targets are on other ranks, so the sums leave by bulk stores, which the caller must drain.
+  __device__ void push_in_bulk(LinkTimeline* timeline) {
+    pushes_ = true;
+    timeline_ = timeline;
+  }
 
   // For one warp. Lane i < count brings one Sum.
   __device__ void run(const Sum& mine, int count) {
@@ -89,12 +97,11 @@ class RowSummer {
       buffer_.start_load(lane * piece, source + offset, lane < n ? bytes : 0);
       buffer_.wait();
       if (plain_copy) {
-        if (lane == 0) bulk_store(target + offset, buffer_.data(), bytes);
-        bulk_commit();
+        store_buffer(target + offset, bytes);
         continue;
       }
       const uint4* in = reinterpret_cast<const uint4*>(buffer_.data());
-      uint4* out = reinterpret_cast<uint4*>(target + offset);
+      uint4* out = reinterpret_cast<uint4*>(pushes_ ? buffer_.data() : target + offset);
       const int num_vectors = bytes / 16, stride = piece / 16;
       for (int first = 0; first < num_vectors; first += 64) {
         // Lanes past the end repeat the last vector, and do not store it.
@@ -109,13 +116,27 @@ class RowSummer {
         if (first + lane < num_vectors) out[a] = sum_a.round();
         if (first + lane + 32 < num_vectors) out[b] = sum_b.round();
       }
+      if (pushes_) {  // the sums have taken the first term's place
+        fence_proxy_shared();
+        __syncwarp();
+        store_buffer(target + offset, bytes);
+      }
     }
+  }
+
+  __device__ void store_buffer(char* target, int bytes) {
+    const uint64_t since = time_for(timeline_);
+    if (lane_idx() == 0) bulk_store(target, buffer_.data(), bytes);
+    bulk_commit();
+    if (timeline_ == nullptr) return;
+    bulk_wait_read();
+    __syncwarp();
+    mark_busy(timeline_, since, true);
   }
 #endif
 
   template <typename Vector>
   __device__ void sum_vectors(const Sum& sum) const {
-    constexpr int kUnroll = 7;
     const int num_vectors = row_bytes_ / sizeof(Vector);
     for (int first = lane_idx(); first < num_vectors; first += 32 * kUnroll) {
       Floats<T, Vector> totals[kUnroll];
@@ -146,6 +167,8 @@ class RowSummer {
   const float* weights_;
   const char* slots_;
   int row_bytes_;
+  bool pushes_ = false;
+  LinkTimeline* timeline_ = nullptr;
 };
 
 }  // namespace ep

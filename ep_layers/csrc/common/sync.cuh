@@ -9,35 +9,53 @@
 
 namespace ep {
 
+// For one warp: publishes its writes, to other ranks too if `system`, and counts its tasks as done.
+// True in the one warp that reaches `total`, which has then acquired the writes of all the others.
+__device__ inline bool count_done(uint32_t* done, uint32_t count, uint32_t total, bool system) {
+  __syncwarp();
+  bool last = false;
+  if (lane_idx() == 0) {
+    system ? fence_system() : fence_gpu();
+    last = atomicAdd(done, count) + count == total;
+    if (last) fence_gpu();
+  }
+  __syncwarp();
+  return __shfl_sync(kAllLanes, last, 0);
+}
+
 // One warp's share of a phase. All lanes call everything. Only running warps hold tasks, so a
 // phase ends however few blocks are resident.
 class WorkCounter {
  public:
+  WorkCounter() = default;
+
   // There is always a task 0, so that some warp is the one to finish the phase.
   __device__ WorkCounter(Phase* phase, int total) : phase_(phase), total_(max(total, 1)) { draw(); }
 
-  __device__ bool next(int& task) {
+  // The task that `next` would give.
+  __device__ bool peek(int& task) const {
     const uint32_t drawn = __shfl_sync(kAllLanes, drawn_, 0);
-    if (drawn >= total_) return false;
     task = drawn;
+    return drawn < total_;
+  }
+
+  __device__ bool next(int& task) {
+    if (!peek(task)) return false;
     ++num_taken_;
     draw();  // its latency passes while the caller works
     return true;
   }
 
-  // Publishes this warp's writes, to other ranks too if `system`. True in the one warp that ends
-  // the phase, which has then acquired the writes of all the others.
+  // As count_done: true in the one warp that ends the phase.
   __device__ bool finish(bool system) {
-    if (num_taken_ == 0) return false;
+    return num_taken_ > 0 && count_done(&phase_->done, num_taken_, total_, system);
+  }
+
+  // Whether the phase has ended, which makes all of its writes visible. It does not wait.
+  __device__ bool has_ended() const {
+    const bool has_ended = lane_idx() == 0 && load_acquire_gpu(&phase_->done) == total_;
     __syncwarp();
-    bool last = false;
-    if (lane_idx() == 0) {
-      system ? fence_system() : fence_gpu();
-      last = atomicAdd(&phase_->done, num_taken_) + num_taken_ == total_;
-      if (last) fence_gpu();
-    }
-    __syncwarp();
-    return __shfl_sync(kAllLanes, last, 0);
+    return __any_sync(kAllLanes, has_ended);
   }
 
   // For the whole block: ends the phase, and makes all of its writes visible. The wait is for

@@ -36,6 +36,7 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, int warp)
   TileQueue<kGemm> queue;
   Stage stage;
   Accumulator sums;
+  FinishedRows finished(problem, warp);
   Tile<kGemm> tile = queue.take();
   while (true) {
     const int num_steps = tile.expert < 0 ? 0 : tile.num_steps(problem);
@@ -57,6 +58,7 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, int warp)
         }
       }
       while (epilogue.is_pending()) epilogue.run_piece();
+      finished.move_to(tile);
       epilogue.locate(tile);
       tile = queue.take();
       wait_for_all_mmas(sums);
@@ -73,6 +75,7 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, int warp)
         if (epilogue.is_pending()) epilogue.run_piece();
       }
       while (epilogue.is_pending()) epilogue.run_piece();
+      finished.move_to(tile);
       if (num_steps == 0) break;
       tile = queue.take();
     }
@@ -82,12 +85,15 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, int warp)
 template <typename T, Gemm kGemm, bool kIsWide = false>
 __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ GemmArgs args) {
   const int warp = uniform(warp_idx());
+  if (kMayLead<kGemm> && args.problem.finished) allow_next_kernel();
   init_barriers(args.problem.row_index != nullptr);
   // Both roles end in cluster_sync: a block must outlive what the others send to it.
   if (warp < kLoaderWarps) {
     shrink_registers<56>();
     run_loader<kGemm>(args, warp);
     cluster_sync();
+    // This kernel's end must imply the dispatch's. That may wait for other ranks, so one SM does.
+    if (kMayFollow<kGemm> && args.problem.landed && blockIdx.x == 0) follow_previous_kernel();
   } else {
     grow_registers<224>();
     run_multiplier<T, kGemm, kIsWide>(args.problem, warp - kLoaderWarps);

@@ -69,6 +69,13 @@ struct Problem {
   const void* thin_a;
   const void* thin_b;
   int rank;  // 0: there is no such pair
+
+  // See joins.cuh, and csrc/kernels.cuh for the two arrays. Either may be null.
+  const uint32_t* landed;  // in kUp and kDownBackward: the dispatch before this writes `a`
+  uint32_t* finished;      // in kDown: the combine after this reads `out`. It spoils `counter`.
+  int num_yielding;        // that many clusters end when the tiles have reached
+  float yields_from;       // this fraction of the rows
+  int max_delay_ns;        // for tests: tiles are held back at random
 };
 
 struct GemmArgs {

@@ -237,6 +237,19 @@ __device__ void write_if(bool condition, float* address, float low) {
 
 #undef EP_WRITE_IF
 
+__device__ inline void add_relaxed_if(bool condition, uint32_t* address, uint32_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.relaxed.gpu.global.add.u32 [%0], %1; }" ::"l"(
+          address),
+      "r"(value), "r"(int{condition})
+      : "memory");
+}
+
+// Orders what this thread has acquired of global memory before its TMA loads.
+__device__ inline void fence_proxy_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 // For the last use of these bytes, which then leave the caches first.
 __device__ inline void load_if(bool condition, const void* address, uint4& value) {
   asm volatile(

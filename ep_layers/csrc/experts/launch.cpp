@@ -88,11 +88,11 @@ void launch_gemm(Gemm gemm, bool is_half, const Problem& problem, int num_sms, i
     args.thin_a_map = ragged(problem.thin_a, problem.rank);
     args.thin_b_map = map_of_b(gemm, problem, problem.thin_b, problem.rank, false);
   }
-  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension}, early_launch()};
+  attributes[0].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
   const cudaLaunchConfig_t config = {
       dim3(num_sms / cluster_size * cluster_size), dim3(kThreads), kSharedBytes,
-      reinterpret_cast<cudaStream_t>(stream),      &cluster,       1};
+      reinterpret_cast<cudaStream_t>(stream),      attributes,     problem.landed ? 2u : 1u};
   void* pointer = &args;
   check(cudaLaunchKernelExC(&config, gemm_kernel(gemm, is_half, problem.is_wide), &pointer),
         "kernel launch");

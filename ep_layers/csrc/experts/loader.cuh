@@ -6,6 +6,7 @@
 //   warp 3     in the cluster's first block, draws the tiles
 #pragma once
 
+#include "joins.cuh"
 #include "pipeline.cuh"
 
 namespace ep::experts {
@@ -33,7 +34,9 @@ __device__ void load_by_tma(const GemmArgs& args) {
   const int first_box = cluster_rank() * kShare;
   TileQueue<kGemm> queue;
   Stage stage;
-  for (Tile<kGemm> tile; (tile = queue.take()).expert >= 0;) {
+  int last_expert = -1;
+  for (Tile<kGemm> tile; (tile = queue.take()).expert >= 0; last_expert = tile.expert) {
+    if (kMayFollow<kGemm> && problem.landed && tile.expert != last_expert) fence_proxy_global();
     const int num_steps = tile.num_steps(problem), bottom = tile.bottom(problem);
     const int tops[2] = {tile.top(0), tile.top(1)};
     const int boxes = (tops[0] < bottom) + (tops[1] < bottom);
@@ -198,8 +201,16 @@ template <Gemm kGemm>
 __device__ void draw_tiles(const Problem& problem) {
   Schedule<kGemm> schedule(problem);
   TileQueue<kGemm> queue;
-  while (true) {
-    const Tile<kGemm> tile = schedule.draw();
+  LandedGroups landed(problem);
+  Yielding yielding(problem);
+  if (kMayFollow<kGemm>) landed.wait_for_plan();
+  for (bool ends = false;;) {
+    const Tile<kGemm> tile = ends ? Tile<kGemm>{-1} : schedule.draw();
+    if (tile.expert >= 0) {
+      if (kMayFollow<kGemm>) landed.wait_for(tile.expert);
+      if (kMayLead<kGemm>) ends = yielding.ends_with(tile, schedule.last_number());
+      if (kMayFollow<kGemm> || kMayLead<kGemm>) delay_at_random(problem.max_delay_ns);
+    }
     queue.post(tile);
     if (tile.expert < 0) return;
     queue.wait_until_asked();

@@ -5,6 +5,7 @@
 // gradient a block's boxes are adjacent instead, so that one address serves both in a gather.
 #pragma once
 
+#include "../common/groups.h"
 #include "gemm.h"
 #include "hopper.cuh"
 
@@ -41,9 +42,10 @@ struct Tile {
   int expert;  // -1: no tile is left
   int start;   // of the tile's rows, or in a weight gradient of the segment
   int end;     // of the segment
-  int place;   // the column tile, and above bit 16 a weight gradient's row tile
+  int place;   // the column tile, and above bit 16 a weight gradient's row tile or else the group
 
   __device__ int column_tile() const { return place & 0xffff; }
+  __device__ int group() const { return place >> 16; }
   __device__ int column(const Problem& problem) const {
     return column_tile() * column_pitch<kGemm>(problem);
   }
@@ -77,8 +79,11 @@ class Schedule {
  public:
   __device__ explicit Schedule(const Problem& problem) : problem_(problem) {}
 
+  __device__ int last_number() const { return number_; }
+
   __device__ Tile<kGemm> draw() {
-    const int number = uniform(lane_idx() == 0 ? atomicInc(problem_.counter, 0x7fffffff) : 0);
+    const int number = number_ =
+        uniform(lane_idx() == 0 ? atomicInc(problem_.counter, 0x7fffffff) : 0);
     const int column_tiles = ceil_div(problem_.width, column_pitch<kGemm>(problem_));
     uint32_t later;
     while ((later = __ballot_sync(kAllLanes, number < tiles_end_)) == 0) {
@@ -107,6 +112,7 @@ class Schedule {
       tile.place |= row_tile << 16;
     } else {
       tile.start += row_tile * tile_rows();
+      if (kGemm == kDown) tile.place |= tile.expert / experts_per_group(problem_.num_experts) << 16;
     }
     return tile;
   }
@@ -143,7 +149,7 @@ class Schedule {
   }
 
   const Problem& problem_;
-  int window_ = -32;
+  int window_ = -32, number_ = 0;
   int start_ = 0, end_ = 0, row_tiles_ = 0, tiles_end_ = 0;  // of this lane's expert
 };
 

@@ -4,17 +4,28 @@
 //
 // Warp roles. All warps are alike and take each phase's work from a work counter. Warp 0 of a block
 // also does the block's waiting, and the first block to arrive opens the operation
-// (normal/operation.cuh). A block waits for other ranks' rows only when no send is left to take.
+// (normal/operation.cuh). Between its sending tasks, a warp sums tokens whose slots have been
+// published. It never waits for them there, so a block waits for other ranks' rows only when no
+// send is left to take.
 //
 // Flags.
-//   header_flags[r]  publishes r's header, and that r no longer uses its window.
-//   data_flags[r]    publishes the slots and values that r wrote into this rank's window. The warp
-//                    that ends r's send phase stores it, after every sending warp has waited for
-//                    its bulk stores and fenced.
+//   header_flags[r]    publishes r's header, and that r no longer uses its window.
+//   data_flags[r]      publishes the slots and values that r wrote into this rank's window. The
+//   warp
+//                      that ends r's send phase stores it, after every sending warp has waited for
+//                      its bulk stores and fenced.
+//   group_flags[g][r]  the same for group g of that phase. Groups 0 to g hold the slots of this
+//                      rank's slices 0 to g.
+//   finished[g]        at its full count, publishes the rows of expert group g from a GEMM on this
+//                      GPU. This kernel starts only when every block of that one is running or has
+//                      ended, and none of them waits, so the wait for it needs no deadline.
+#include <type_traits>
+
 #include "../common/results.cuh"
 #include "../common/sum_rows.cuh"
 #include "../kernels.cuh"
 #include "operation.cuh"
+#include "work.cuh"
 
 namespace ep {
 namespace {
@@ -32,85 +43,198 @@ __device__ void send_values(const CombineArgs& args, const Visit& visit) {
   }
 }
 
-template <typename T>
-__device__ void send(const CombineArgs& args, uint64_t sequence, Buffer& buffer) {
+// One warp's part in summing this rank's own tokens.
+template <typename Summer>
+class Receiver {
+ public:
+  __device__ Receiver(const CombineArgs& args, uint64_t sequence, Buffer& buffer)
+      : args_(args),
+        op_(args.op),
+        sequence_(sequence),
+        buffer_(buffer),
+        sent_(op_.channel, sequence),
+        summer_(buffer, args.rows, args.weights, op_.channel.window(op_.channel.rank),
+                op_.header.row_bytes()),
+        num_tokens_(op_.header.hidden ? op_.plan.num_tokens : 0),
+        batch_(
+            items_per_task(num_tokens_, op_.header.row_bytes() * op_.plan.top_k >= 65536 ? 1 : 4)),
+        work_(&op_.channel.own()->progress.receive, num_tasks()) {}
+
+  __device__ int num_tasks() const { return ceil_div(num_tokens_, batch_); }
+
+  __device__ bool sum_if_ready() {
+    int task;
+    if (!work_.peek(task)) return false;
+    const int last_token = min((task + 1) * batch_, num_tokens_) - 1;
+    return sent_.include(last_token / tokens_per_slice(num_tokens_), buffer_) && sum_next();
+  }
+
+  // For the whole block.
+  __device__ bool sum_the_rest() {
+    if (!block_wait_for_all(op_.channel, &Control::data_flags, sequence_)) return false;
+    buffer_.acquire();
+    count_sent(op_, op_.header.row_bytes());
+    if (args_.has_values) collect_values(args_, values_of(op_, op_.channel.rank));
+    while (sum_next()) {
+    }
+    return true;
+  }
+
+ private:
+  __device__ bool sum_next() {
+    int task;
+    if (num_tokens_ == 0 || !work_.next(task)) return false;
+    const Plan& plan = op_.plan;
+    const int64_t token = task * batch_ + lane_idx();
+    delay_at_random(op_.channel.probe.max_delay_ns);
+    summer_.run(
+        {args_.y + token * op_.header.row_bytes(), plan.terms + token * plan.top_k, plan.top_k},
+        min(batch_, num_tokens_ - task * batch_));
+    return true;
+  }
+
+  const CombineArgs& args_;
+  const Operation& op_;
+  const uint64_t sequence_;
+  Buffer& buffer_;
+  SentGroups sent_;
+  Summer summer_;
+  const int num_tokens_, batch_;
+  WorkCounter work_;
+};
+
+// This lane's group of the visits to send: by their last expert beside a GEMM, or else by slice.
+struct VisitRange {
+  int start, count;
+};
+
+__device__ VisitRange range_of_lane(const CombineArgs& args) {
+  const Plan& plan = args.op.plan;
+  const int group = lane_idx() % kNumGroups;
+  if (args.finished) return {first_row_of_group(plan, group), plan.groups->num_by_last[group]};
+  if (args.op.header.hidden == 0 || args.op.channel.num_ranks == 1) return {};
+  int start = 0;
+#pragma unroll
+  for (int earlier = 0; earlier < kNumGroups; ++earlier) {
+    start = max(start, earlier < group ? plan.groups->slice_ends[earlier] : 0);
+  }
+  return {start, max(plan.groups->slice_ends[group] - start, 0)};
+}
+
+// For one warp: waits until the GEMM has finished every group of experts up to `last`.
+__device__ void wait_for_gemm(const CombineArgs& args, int last) {
+  const Plan& plan = args.op.plan;
+  if (const int group = lane_idx(); group <= last) {
+    const uint32_t num_rows = first_row_of_group(plan, group + 1) - first_row_of_group(plan, group);
+    const uint32_t total = num_rows * ceil_div<uint32_t>(args.op.header.hidden, kCountedColumns);
+    while (load_acquire_gpu(args.finished + group) != total) __nanosleep(256);
+  }
+  __syncwarp();
+}
+
+template <typename Summer>
+__device__ void send(const CombineArgs& args, uint64_t sequence, Buffer& buffer,
+                     Receiver<Summer>& receiver) {
   const Operation& op = args.op;
   const Channel& channel = op.channel;
   const int64_t row_bytes = op.header.row_bytes();
   const WindowTable window = channel.own()->window;
   const int num_visits = op.plan.state->num_visits;
-  const int batch = items_per_task(num_visits, row_bytes >= 8192 ? 4 : 16);
-  const int value_tasks = args.has_values ? ceil_div(num_visits, 32) : 0;
-  const int row_tasks = row_bytes && channel.num_ranks > 1 ? ceil_div(num_visits, batch) : 0;
+  const Visit* visits = args.finished ? op.plan.visits_by_last : op.plan.visits;
+  const VisitRange range = range_of_lane(args);
+  // The last tasks are short, because what is summed after them leaves the link idle.
+  const int most = (row_bytes >= 8192 ? 4 : 16) / (lane_idx() < kNumGroups - 3 ? 1 : 4);
+  GroupedWork work(&channel.own()->progress.send, kNumGroups, range.count,
+                   items_per_task(num_visits, most),
+                   args.has_values ? ceil_div(num_visits, 32) : 0);
+  // Beside a GEMM, a token's last expert on any rank is seldom an early one.
+  const bool is_sliced = !args.finished && pays_to_slice(channel, num_visits * row_bytes);
+  const int sums_per_send = is_sliced ? min(receiver.num_tasks() / work.total() + 2, 8) : 0;
 
-  RowSummer<T> summer(buffer, args.rows, args.weights, nullptr, row_bytes);
+  Summer summer(buffer, args.rows, args.weights, nullptr, row_bytes);
+  summer.push_in_bulk(channel.probe.timeline);
   buffer.acquire();  // the bulk stores below come after the peers' last reads
-  WorkCounter work(&channel.own()->progress.send, value_tasks + row_tasks);
-  for (int task; work.next(task);) {
-    if (task < value_tasks) {
-      const int index = 32 * task + lane_idx();
-      if (index < num_visits) send_values(args, op.plan.visits[index]);
-    } else if (row_tasks > 0) {
-      const int first = (task - value_tasks) * batch, count = min(batch, num_visits - first);
-      Sum sum = {};
-      if (lane_idx() < count) {
-        const Visit visit = op.plan.visits[first + lane_idx()];
-        if (const int source = visit.source; source != channel.rank) {
-          sum = {window.base + source * window.bytes + visit.slot * row_bytes,
-                 op.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes)};
+  int num_finished = args.finished ? 0 : kNumGroups;
+  for (bool is_sending = true; is_sending;) {
+    Task task;
+    if (!(is_sending = work.next(task))) {
+      buffer.drain();
+      if (work.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
+    } else {
+      if (task.group >= num_finished) {
+        wait_for_gemm(args, task.group);
+        buffer.acquire();
+        num_finished = task.group + 1;
+      }
+      delay_at_random(channel.probe.max_delay_ns);
+      const int first = __shfl_sync(kAllLanes, range.start, task.group) + task.first;
+      if (task.extra >= 0) {
+        const int index = 32 * task.extra + lane_idx();
+        const uint64_t since = time_for(channel.probe.timeline);
+        if (index < num_visits) send_values(args, op.plan.visits[index]);
+        mark_busy(channel.probe.timeline, since, true);
+      } else if (task.count > 0) {
+        Sum sum = {};
+        if (lane_idx() < task.count) {
+          const Visit visit = visits[first + lane_idx()];
+          if (const int source = visit.source; source != channel.rank) {
+            sum = {window.base + source * window.bytes + visit.slot * row_bytes,
+                   op.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes)};
+          }
+        }
+        summer.run(sum, task.count);
+      }
+      if (is_sliced && task.group < kNumGroups - 1 && work.leaves_group()) {
+        buffer.drain();
+        if (work.finish_group(channel.own()->progress.sent, true)) {
+          signal_group(channel, task.group, sequence);
         }
       }
-      summer.run(sum, count);
+      if (!work.peek(task)) continue;  // the other ranks wait for the end of this phase
+    }
+    const int num_sums = is_sending ? sums_per_send : is_sliced;
+#pragma unroll 1
+    for (int i = 0; i < num_sums && receiver.sum_if_ready(); ++i) {
     }
   }
-  buffer.drain();
-  if (work.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
 }
 
-template <typename T>
-__device__ bool receive(const CombineArgs& args, uint64_t sequence, Buffer& buffer) {
-  const Operation& op = args.op;
-  const Channel& channel = op.channel;
-  const Plan& plan = op.plan;
-  const int64_t row_bytes = op.header.row_bytes();
-  if (!block_wait_for_all(channel, &Control::data_flags, sequence)) return false;
-  buffer.acquire();
-  count_sent(op, row_bytes);
-
-  if (args.has_values) collect_values(args, values_of(op, channel.rank));
-  if (row_bytes == 0 || plan.num_tokens == 0) return true;
-
-  const int batch = items_per_task(plan.num_tokens, row_bytes * plan.top_k >= 65536 ? 1 : 4);
-  RowSummer<T> summer(buffer, args.rows, args.weights, channel.window(channel.rank), row_bytes);
-  WorkCounter work(&channel.own()->progress.receive, ceil_div(plan.num_tokens, batch));
-  for (int task; work.next(task);) {
-    const int64_t token = task * batch + lane_idx();
-    summer.run({args.y + token * row_bytes, plan.terms + token * plan.top_k, plan.top_k},
-               min(batch, plan.num_tokens - task * batch));
-  }
-  buffer.finish();
-  return true;
-}
-
-template <typename T>
+// Both ways to move rows in one kernel would need too many registers. With kBulk, only sums of over
+// 32 terms go by vectors.
+template <typename T, bool kBulk>
 __global__ __launch_bounds__(kNumThreads,
                              1) void combine(const __grid_constant__ CombineArgs args) {
   const Operation& op = args.op;
   const uint64_t sequence = op.channel.own()->sequence + 1;
   start_clock(op);
-  Buffer buffer(op.channel.buffer_bytes);
-  const bool ok = open_on_plan(op, sequence);
-  if (ok) send<T>(args, sequence, buffer);
-  if (!(ok && receive<T>(args, sequence, buffer))) fill_with_nan(args);
+  start_timeline(op.channel);
+  Buffer buffer(kBulk ? op.channel.buffer_bytes : 0);
+  bool ok = open_on_plan(op, sequence);
+  if (ok) {
+    Receiver<std::conditional_t<kBulk, RowSummer<T, 1>, RowSummer<T>>> receiver(args, sequence,
+                                                                                buffer);
+    send(args, sequence, buffer, receiver);
+    if (args.finished) follow_previous_kernel();  // y may be in memory that the GEMM reads
+    ok = receiver.sum_the_rest();
+    buffer.drain();
+  }
+  if (!ok) {
+    if (args.finished) follow_previous_kernel();
+    fill_with_nan(args);
+  }
   close_operation(op.channel, sequence);
+}
+
+template <typename T>
+const void* kernel_of(bool in_bulk) {
+  return reinterpret_cast<const void*>(in_bulk ? combine<T, true> : combine<T, false>);
 }
 
 }  // namespace
 
-const void* combine_kernel(DType dtype) {
-  if (dtype == kBFloat16) return reinterpret_cast<const void*>(combine<__nv_bfloat16>);
-  if (dtype == kFloat16) return reinterpret_cast<const void*>(combine<__half>);
-  return reinterpret_cast<const void*>(combine<float>);
+const void* combine_kernel(DType dtype, bool in_bulk) {
+  if (dtype == kBFloat16) return kernel_of<__nv_bfloat16>(in_bulk);
+  return dtype == kFloat16 ? kernel_of<__half>(in_bulk) : kernel_of<float>(in_bulk);
 }
 
 }  // namespace ep

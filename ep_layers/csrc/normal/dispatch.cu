@@ -11,18 +11,26 @@
 //   lists        new plan: copy the lists meant for this rank
 //   receive      pull rows; zero the padding
 //
+// Between its sending tasks, a warp does a task of the last two phases if what that reads has been
+// published. It never waits there, so a block waits for other ranks only when no send is left.
+//
 // Flags.
-//   header_flags[r]  publishes r's header and counts, and that r has stopped reading this window.
-//   data_flags[r]    publishes r's staged rows and lists. The warp that ends r's send phase stores
-//                    it, after every sending warp has waited for its bulk stores and fenced.
-//   second_flags[r]  publishes r's second header, where the receive phase is a launch of its own.
-#include "../common/copy_rows.cuh"
-#include "../common/pieces.cuh"
+//   header_flags[r]    publishes r's header and counts, and that r has stopped reading this window.
+//   data_flags[r]      publishes r's staged rows and lists. The warp that ends r's send phase
+//   stores
+//                      it, after every sending warp has waited for its bulk stores and fenced.
+//   group_flags[g][r]  the same for group g of that phase alone. Group 0 has the lists.
+//   second_flags[r]    publishes r's second header, where the receive phase is a launch of its own.
+//   landed[g]          publishes the plan, and the visits whose first expert is in group g, to a
+//                      GEMM on this GPU. That starts only when every block is past its last wait
+//                      for rows or has ended, so it cannot keep those from running on any rank.
 #include "../common/results.cuh"
 #include "../kernels.cuh"
+#include "fp8_rows.cuh"
 #include "operation.cuh"
 #include "receive.cuh"
 #include "sort.cuh"
+#include "work.cuh"
 
 namespace ep {
 namespace {
@@ -63,118 +71,198 @@ __device__ bool open_with_new_plan(const DispatchArgs& args, uint64_t sequence) 
   return may_proceed(op.channel);
 }
 
-// T is the rows' type if they are cast to FP8, and void if they are not.
+// Staging is many times as fast as pulling, so its groups grow: slice 0, slices 1 to 3, the rest.
+constexpr int kNumStagedGroups = 3;
+
+__device__ int staged_group_of(int slice) { return (slice >= 1) + (slice >= 4); }
+
+__device__ int first_staged_token(int group, int num_tokens) {
+  if (group >= kNumStagedGroups) return num_tokens;
+  return min(group * group * tokens_per_slice(num_tokens), num_tokens);
+}
+
+// One warp's part in the lists and receive phases. T is the rows' type if they are cast to FP8, and
+// void if they are not.
 template <typename T>
-__device__ void send(const DispatchArgs& args, uint64_t sequence, Buffer& buffer) {
-  const Operation& op = args.op;
-  const Channel& channel = op.channel;
-  const int64_t row_bytes = op.header.row_bytes();
-  char* window = channel.window(channel.rank);
-  const RouteSorter sorter(op, args.routing, sequence);
-  const int num_chunks = args.makes_plan ? sorter.num_chunks() : 0;
-  const auto stage = [&](auto stager, auto move) {
-    WorkCounter work(&channel.own()->progress.send, num_chunks + stager.num_tasks());
-    for (int task; work.next(task);) {
-      if (task < num_chunks) {
-        sorter.place_chunk(task);
-      } else {
-        stager.run(task - num_chunks, move);
+class Receiver {
+ public:
+  __device__ Receiver(const DispatchArgs& args, uint64_t sequence, Buffer& buffer)
+      : args_(args),
+        op_(args.op),
+        sequence_(sequence),
+        buffer_(buffer),
+        sent_(op_.channel, sequence),
+        puller_(make_mover<T, false>(buffer, op_, args.output, op_.plan.state->num_visits)) {}
+
+  __device__ void pull_if_ready() {
+    if (!has_begun_ && args_.makes_plan) {
+      if (!sent_.include(0, buffer_)) return;
+      WorkCounter lists = copy_lists(op_, args_.output.weights);
+      lists.finish(false);
+      if (!lists.has_ended()) return;
+    }
+    if (!has_begun_) begin();
+    Task task;
+    if (!work_.peek(task)) return;
+    const Visit* visits = visits_of(task);
+    int slice = 0;
+    if (lane_idx() < task.count) {
+      slice = visits[(task.first + lane_idx()) / puller_.pieces_per_row()].slice;
+    }
+    if (sent_.include(staged_group_of(__reduce_max_sync(kAllLanes, slice)), buffer_)) pull_next();
+  }
+
+  // For the whole block.
+  __device__ bool pull_the_rest() {
+    if (op_.plan.num_rows > 0) {  // an intranode step's plan has none of its own
+      zero_padding(op_, args_.output, [&](int local) { return op_.plan.segments[local]; });
+    }
+    if (!block_wait_for_all(op_.channel, &Control::data_flags, sequence_)) return false;
+    count_sent(op_, op_.header.wire_bytes());
+    if (args_.makes_plan) copy_lists(op_, args_.output.weights).finish_and_wait();
+    if (args_.landed) allow_next_kernel();
+    buffer_.acquire();
+    if (!has_begun_) begin();
+    while (pull_next()) {
+    }
+    return true;
+  }
+
+ private:
+  __device__ void begin() {
+    const Plan& plan = op_.plan;
+    int num_visits = plan.state->num_visits;
+    if (args_.landed) {
+      num_visits = plan.groups->num_by_first[lane_idx() % kNumGroups];
+      group_start_ = first_row_of_group(plan, lane_idx());
+    }
+    work_ = GroupedWork(&op_.channel.own()->progress.receive, args_.landed ? kNumGroups : 1,
+                        num_visits * puller_.pieces_per_row(), puller_.batch());
+    window_ = op_.channel.own()->window;
+    has_begun_ = true;
+  }
+
+  __device__ const Visit* visits_of(const Task& task) const {
+    if (args_.landed == nullptr) return op_.plan.visits;
+    return op_.plan.visits_by_first + __shfl_sync(kAllLanes, group_start_, task.group);
+  }
+
+  __device__ bool pull_next() {
+    Task task;
+    if (!work_.next(task)) return false;
+    const Channel& channel = op_.channel;
+    const Visit* visits = visits_of(task);
+    delay_at_random(channel.probe.max_delay_ns);
+    puller_.move(task.first, task.count, [&](int index) {
+      const Visit visit = visits[index];
+      const int source = visit.source;
+      const bool is_remote = source != channel.rank, in_x = std::is_void_v<T> && !is_remote;
+      const char* tokens = in_x ? args_.x : window_.base + source * window_.bytes;
+      return Copy{tokens + visit.token * op_.header.wire_bytes(),
+                  op_.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes), 0,
+                  is_remote};
+    });
+    if (args_.landed && work_.leaves_group()) {
+      buffer_.drain();
+      if (work_.finish_group(channel.own()->progress.received, false) && lane_idx() == 0) {
+        store_release_gpu(args_.landed + task.group, 1);
       }
     }
-    buffer.drain();
-    if (work.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
-  };
-  if constexpr (std::is_void_v<T>) {
-    // This rank reads its own tokens from x.
-    const bool has_readers = channel.num_ranks > 1 && op.plan.top_k > 0;
-    buffer.acquire();  // the bulk stores come after the peers' last reads
-    stage(RowCopier(buffer, window, has_readers ? op.plan.num_tokens : 0, row_bytes),
-          [&](int token) { return Copy{args.x + token * row_bytes, nullptr, 1, token}; });
-  } else {
-    with_piece<T, 112, true>(op.header, [&](auto empty) {
-      stage(PieceTasks(empty, op.plan.num_tokens), [&](auto& piece, int token, int index) {
-        if (op.header.encoding & kIsCast) {
-          piece.load_wire(args.x + token * op.header.wire_bytes(), index);
-        } else {
-          piece.load_input(args.x + token * row_bytes, index);
-        }
-        piece.store_wire(window + token * op.header.wire_bytes());
-      });
-    });
+    return true;
   }
-}
+
+  const DispatchArgs& args_;
+  const Operation& op_;
+  const uint64_t sequence_;
+  Buffer& buffer_;
+  SentGroups sent_;
+  std::conditional_t<std::is_void_v<T>, RowCopier, Fp8Mover<T, false>> puller_;
+  GroupedWork work_;
+  WindowTable window_;
+  int group_start_ = 0;  // of this lane's group
+  bool has_begun_ = false;
+};
 
 template <typename T>
-__device__ bool receive(const DispatchArgs& args, uint64_t sequence, Buffer& buffer) {
+__device__ void send(const DispatchArgs& args, uint64_t sequence, Buffer& buffer,
+                     Receiver<T>& receiver) {
   const Operation& op = args.op;
   const Channel& channel = op.channel;
-  const int64_t wire_bytes = op.header.wire_bytes();
-  if (op.plan.num_rows > 0) {  // an intranode step's plan has none of its own
-    zero_padding(op, args.output, [&](int local) { return op.plan.segments[local]; });
-  }
-  if (!block_wait_for_all(channel, &Control::data_flags, sequence)) return false;
-  count_sent(op, wire_bytes);
-  if (args.makes_plan) copy_lists(op, args.output.weights);
-
-  const WindowTable window = channel.own()->window;
-  const int num_visits = op.plan.state->num_visits;
-  const auto describe = [&](int index) {
-    const Visit visit = op.plan.visits[index];
-    const int source = visit.source;
-    const bool in_x = std::is_void_v<T> && source == channel.rank;
-    const char* tokens = in_x ? args.x : window.base + source * window.bytes;
-    return Copy{tokens + visit.token * wire_bytes, op.plan.route_rows + visit.first_route,
-                static_cast<int>(visit.num_routes), 0};
-  };
-  const auto pull = [&](auto puller, auto move) {
-    WorkCounter work(&channel.own()->progress.receive, puller.num_tasks());
-    for (int task; work.next(task);) puller.run(task, move);
-  };
-  if constexpr (std::is_void_v<T>) {
-    buffer.acquire();
-    pull(RowCopier(buffer, args.output.rows, num_visits, wire_bytes), describe);
-    buffer.finish();
-  } else {
-    with_piece<T, 112, false>(op.header, [&](auto empty) {
-      pull(PieceTasks(empty, num_visits), [&](auto& piece, int visit, int index) {
-        const Copy copy = describe(visit);
-        piece.load_wire(copy.source, index);
-#pragma unroll 1
-        for (int j = 0; j < copy.num_targets; ++j) {
-          piece.store_output(args.output, copy.target_rows[j]);
+  const RouteSorter sorter(op, args.routing, sequence);
+  // Without a cast, this rank reads its own tokens from x.
+  const bool has_readers = !std::is_void_v<T> || (channel.num_ranks > 1 && op.plan.top_k > 0);
+  const int num_tokens = has_readers ? op.plan.num_tokens : 0;
+  const int64_t x_bytes =
+      op.header.encoding & kIsCast ? op.header.wire_bytes() : op.header.row_bytes();
+  auto stager = make_mover<T, true>(buffer, op, args.output, num_tokens);
+  const int group_tokens =
+      first_staged_token(lane_idx() + 1, num_tokens) - first_staged_token(lane_idx(), num_tokens);
+  GroupedWork work(&channel.own()->progress.send, kNumStagedGroups,
+                   group_tokens * stager.pieces_per_row(), stager.batch(),
+                   args.makes_plan ? sorter.num_chunks() : 0);
+  const bool is_sliced = (op.steps & kReceive) && pays_to_slice(channel, num_tokens * x_bytes);
+  buffer.acquire();  // the bulk stores come after the peers' last reads
+  for (bool is_sending = true; is_sending;) {
+    Task task;
+    if (!(is_sending = work.next(task))) {
+      buffer.drain();
+      if (work.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
+    } else {
+      delay_at_random(channel.probe.max_delay_ns);
+      if (task.extra >= 0) {
+        sorter.place_chunk(task.extra);
+      } else {
+        const int first_token = first_staged_token(task.group, num_tokens);
+        stager.move(task.first, task.count, [&](int index) {
+          return Copy{args.x + (first_token + index) * x_bytes, nullptr, 1, first_token + index};
+        });
+      }
+      if (is_sliced && task.group < kNumStagedGroups - 1 && work.leaves_group()) {
+        buffer.drain();
+        if (work.finish_group(channel.own()->progress.sent, true)) {
+          signal_group(channel, task.group, sequence);
         }
-      });
-    });
+      }
+      if (!work.peek(task)) continue;  // the other ranks wait for the end of this phase
+    }
+    if (is_sliced) receiver.pull_if_ready();
   }
-  return true;
 }
 
-template <typename T>
+// With kBulk, plain rows move by bulk copies. Leaving out the other way saves registers.
+template <typename T, bool kBulk = false>
 __global__ __launch_bounds__(kNumThreads,
                              1) void dispatch(const __grid_constant__ DispatchArgs args) {
   const Operation& op = args.op;
   const uint64_t sequence = op.channel.own()->sequence + (op.steps & kSend ? 1 : 0);
   start_clock(op);
-  Buffer buffer(op.channel.buffer_bytes);
+  start_timeline(op.channel);
+  Buffer buffer(kBulk || !std::is_void_v<T> ? op.channel.buffer_bytes : 0);
+  if (kBulk && EP_HAS_TMA) __builtin_assume(buffer.bytes() > 0);
   bool ok, judges = false;
   if (op.steps & kSend) {
     ok = args.makes_plan ? open_with_new_plan(args, sequence) : open_on_plan(op, sequence);
-    if (ok) send<T>(args, sequence, buffer);
   } else {
     ok = !op.header.refusal;  // otherwise the host has allocated no rows and no lists
     judges = publish_second_header(op, sequence);
     if (judges && !ok) mark_failed(op, args.routing, sequence);
   }
-  if ((op.steps & kReceive) && !(ok && receive<T>(args, sequence, buffer))) {
-    fill_failed(op, args.output, op.plan.state->failed);
+  bool has_rows = false;
+  if (ok) {
+    Receiver<T> receiver(args, sequence, buffer);
+    if (op.steps & kSend) send<T>(args, sequence, buffer, receiver);
+    has_rows = (op.steps & kReceive) && receiver.pull_the_rest();
+    buffer.drain();
   }
+  if ((op.steps & kReceive) && !has_rows) fill_failed(op, args.output, op.plan.state->failed);
   if (judges) judge_second_headers(op, sequence);
-  close_operation(op.channel, sequence, ok && op.steps == kSend);
+  close_operation(op.channel, sequence, ok && op.steps == kSend, args.landed);
 }
 
 }  // namespace
 
-const void* dispatch_kernel(DType dtype, bool casts) {
+const void* dispatch_kernel(DType dtype, bool casts, bool in_bulk) {
+  if (in_bulk && !casts) return reinterpret_cast<const void*>(dispatch<void, true>);
   return kernel_for_pieces(dtype, casts, [](auto* type) {
     return reinterpret_cast<const void*>(dispatch<std::remove_pointer_t<decltype(type)>>);
   });

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "../common/headers.cuh"
+#include "../common/rows.cuh"
 
 namespace ep {
 
@@ -84,9 +85,15 @@ __device__ inline void judge_second_headers(const Operation& op, uint64_t sequen
   if (warp_idx() == 0) tell_host(op, sequence + kSecondSlot, verdict);
 }
 
-// For the whole block, last of all. Counting on the device lets CUDA graphs replay.
+// For the whole grid, first of all.
+__device__ inline void start_timeline(const Channel& channel) {
+  if (channel.probe.timeline && grid_thread() == 0) channel.probe.timeline->began = now_ns();
+}
+
+// For the whole block, last of all. Counting on the device lets CUDA graphs replay. Whatever has
+// become of the operation, it sets all the flags in `landed`, so that no GEMM waits for good.
 __device__ inline void close_operation(const Channel& channel, uint64_t sequence,
-                                       bool is_half_done = false) {
+                                       bool is_half_done = false, uint32_t* landed = nullptr) {
   Control* own = channel.own();
   __syncthreads();
   if (threadIdx.x != 0) return;
@@ -98,11 +105,16 @@ __device__ inline void close_operation(const Channel& channel, uint64_t sequence
                        &progress.lists, &progress.receive}) {
     phase->next = phase->done = 0;
   }
+  for (int group = 0; group < kNumGroups; ++group) {
+    progress.sent[group] = progress.received[group] = 0;
+  }
+  for (int i = 0; landed && i <= kNumGroups; ++i) store_relaxed_gpu(landed + i, 1);
   progress.verdict = kUndecided;
   progress.first_bad_route = progress.num_exited = 0;
   own->sequence = sequence;
   own->is_half_done = is_half_done;
   stop_clock(channel);
+  if (channel.probe.timeline) channel.probe.timeline->ended = now_ns();
 }
 
 }  // namespace ep

@@ -1,8 +1,8 @@
 // The receiver's half of a plan: where rows go, from every rank's counts, and this rank's lists.
 #pragma once
 
-#include "../common/sync.cuh"
 #include "../kernels.cuh"
+#include "work.cuh"
 
 namespace ep {
 
@@ -61,6 +61,7 @@ __device__ inline void find_sources(const Operation& op, uint64_t sequence) {
   const Channel& channel = op.channel;
   Control* own = channel.own();
   const int turn = threadIdx.x;
+  fill(op.plan.groups, sizeof(VisitGroups), 0, threadIdx.x, kNumThreads);
   if (turn < channel.num_ranks) {
     const int rank = (channel.rank + 1 + turn) % channel.num_ranks;
     const int my_turn = turn_of(channel.rank, rank, channel.num_ranks);
@@ -74,6 +75,7 @@ __device__ inline void find_sources(const Operation& op, uint64_t sequence) {
     source.num_visits = __ldcg(&counts.visit_start[my_turn + 1]) - source.visit_start;
     source.route_start = __ldcg(&counts.route_start[my_turn]);
     source.num_routes = __ldcg(&counts.route_start[my_turn + 1]) - source.route_start;
+    source.tokens_per_slice = tokens_per_slice(header.num_tokens);
     own->sources[turn] = source;
   }
   __syncthreads();
@@ -97,9 +99,14 @@ __device__ inline void find_sources(const Operation& op, uint64_t sequence) {
   }
 }
 
+struct CopiedVisit {
+  Visit visit;
+  int place, first_row, last_row;
+};
+
 // For one thread: copies one visit, `index` counting through the sources in turn, into the plan.
 // There the sources alternate: the first visit of each, then the second of each, and so on.
-__device__ inline void copy_visit(const Operation& op, float* row_weights, int index) {
+__device__ inline CopiedVisit copy_visit(const Operation& op, float* row_weights, int index) {
   const Channel& channel = op.channel;
   const Source* sources = channel.own()->sources;
   int turn = 0;
@@ -119,6 +126,7 @@ __device__ inline void copy_visit(const Operation& op, float* row_weights, int i
   visit.first_route = source.routes_before + begin - source.route_start;
   visit.source = (channel.rank + 1 + turn) % channel.num_ranks;
   visit.num_routes = end - begin;
+  int first_row = kMaxRows, last_row = 0;
   for (int j = 0; j < end - begin; ++j) {
     const int4 bits = __ldcg(reinterpret_cast<const int4*>(&source.routes[begin + j]));
     SentRoute route;
@@ -127,19 +135,53 @@ __device__ inline void copy_visit(const Operation& op, float* row_weights, int i
     op.plan.route_ids[visit.first_route + j] = route.id;
     row_weights[route.row] = route.weight;
     visit.token = route.token;
+    first_row = min(first_row, route.row);
+    last_row = max(last_row, route.row);
   }
+  visit.slice = visit.token / source.tokens_per_slice;
   op.plan.visits[place] = visit;
+  return {visit, place, first_row, last_row};
 }
 
-// For the whole block, once every rank's lists are visible. Ends with the plan complete.
-__device__ inline void copy_lists(const Operation& op, float* row_weights) {
-  const int num_visits = op.plan.state->num_visits;
-  WorkCounter work(&op.channel.own()->progress.lists, ceil_div(num_visits, 32));
+// For one warp: appends each lane's visit to the list of the expert group that has `row`, unless
+// that is negative. Lane g brings `start`, group g's first row.
+__device__ inline void file_by_group(const Visit& visit, int row, int start, int* counts,
+                                     Visit* lists) {
+  int group = -1;
+#pragma unroll
+  for (int g = 0; g < kNumGroups; ++g) group += row >= __shfl_sync(kAllLanes, start, g);
+  const uint32_t same = __match_any_sync(kAllLanes, group);
+  const int leader = __ffs(same) - 1;
+  int place = 0;
+  if (group >= 0 && lane_idx() == leader) place = atomicAdd(counts + group, __popc(same));
+  place = __shfl_sync(kAllLanes, place, leader) + __popc(same & ((1u << lane_idx()) - 1));
+  place += __shfl_sync(kAllLanes, start, max(group, 0));
+  if (group >= 0) lists[place] = visit;
+}
+
+// For one warp, once every rank's lists are visible: does tasks until none is left to take. The
+// plan is complete when the phase that it returns has ended.
+__device__ inline WorkCounter copy_lists(const Operation& op, float* row_weights) {
+  const Plan& plan = op.plan;
+  const int num_visits = plan.state->num_visits, num_ranks = op.channel.num_ranks;
+  const int tasks_per_rank = ceil_div(ceil_div(num_visits, 32), num_ranks);
+  const int start = plan.visits_by_first ? first_row_of_group(plan, lane_idx()) : 0;
+  WorkCounter work(&op.channel.own()->progress.lists, tasks_per_rank * num_ranks);
   for (int task; work.next(task);) {
-    const int index = 32 * task + lane_idx();
-    if (index < num_visits) copy_visit(op, row_weights, index);
+    // The tasks go round the sources, so that these alternate within a group too.
+    const int index = 32 * (task % num_ranks * tasks_per_rank + task / num_ranks) + lane_idx();
+    CopiedVisit copied = {{}, -1, -1, -1};
+    if (index < num_visits) copied = copy_visit(op, row_weights, index);
+    const Visit& visit = copied.visit;
+    const uint32_t same = __match_any_sync(kAllLanes, static_cast<int>(visit.slice));
+    const int end = __reduce_max_sync(same, copied.place + 1);
+    if (lane_idx() == __ffs(same) - 1) atomicMax(&plan.groups->slice_ends[visit.slice], end);
+    if (plan.visits_by_first == nullptr) continue;
+    const int last_row = visit.source == op.channel.rank ? -1 : copied.last_row;
+    file_by_group(visit, copied.first_row, start, plan.groups->num_by_first, plan.visits_by_first);
+    file_by_group(visit, last_row, start, plan.groups->num_by_last, plan.visits_by_last);
   }
-  work.finish_and_wait();
+  return work;
 }
 
 }  // namespace ep

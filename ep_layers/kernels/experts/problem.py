@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ep_layers.choices import ACTIVATIONS
+from ep_layers.kernels.join import Join
 
 MAX_ROWS = 2**30 - 1
 MAX_GATHERED_ELEMENTS = 2**35  # of the tensor that rows are gathered from
@@ -47,6 +48,7 @@ class Problem(NamedTuple):
     segments: range | None = None  # those that a weight gradient covers, unless it is all
     table: Tensor | None = None
     thin: Thin | None = None
+    join: Join | None = None  # UP and DOWN_BACKWARD follow its dispatch, and DOWN leads its combine
 
 
 class Schedule(NamedTuple):

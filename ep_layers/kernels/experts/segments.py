@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ep_layers.kernels.experts.problem import MAX_ROWS, Gemm, Kernels, Problem, Schedule, Thin
 from ep_layers.kernels.experts.stack import Stack
+from ep_layers.kernels.join import Join
 
 
 class Rows(NamedTuple):
@@ -33,9 +34,11 @@ class Segments:
         rows_per_expert: float,
         max_sms: int | None,
         activation: str,
+        counter: Tensor | None = None,
     ) -> None:
         self.offsets, self.num_rows, self._kernels = offsets, num_rows, kernels
-        self._schedule = Schedule(offsets, offsets.new_zeros(1), num_rows, rows_per_expert, max_sms)
+        counter = offsets.new_zeros(1) if counter is None else counter
+        self._schedule = Schedule(offsets, counter, num_rows, rows_per_expert, max_sms)
         self._activation = activation
 
     def up(
@@ -46,6 +49,7 @@ class Segments:
         weights: Tensor,
         keep_pre: bool,
         thin: Thin | None = None,
+        join: Join | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """rows [N, H], matrices [E, P, H] -> weighted hidden rows [N, I], and pre [N, P]."""
         (b, table), units = _located(matrices), matrices.shape[1]
@@ -59,6 +63,7 @@ class Segments:
                 weights=weights,
                 table=table,
                 thin=thin,
+                join=join,
             )
         )
         return hidden, pre
@@ -70,13 +75,19 @@ class Segments:
         bias: Tensor | None,
         weights: Tensor,
         thin: Thin | None = None,
+        join: Join | None = None,
     ) -> Tensor:
         """rows [N, I] × matrices [E, H, I]ᵀ + weights * bias -> [N, H]."""
         (b, table), width = _located(matrices), matrices.shape[1]
         out = b.new_empty(self.num_rows, width)
         self._launch(
             Problem(
-                Gemm.DOWN, *rows, b, out, width, bias=bias, weights=weights, table=table, thin=thin
+                *(Gemm.DOWN, *rows, b, out, width),
+                bias=bias,
+                weights=weights,
+                table=table,
+                thin=thin,
+                join=join,
             )
         )
         return out
@@ -89,6 +100,7 @@ class Segments:
         weights: Tensor,
         needs_hidden: bool,
         thin: Thin | None = None,
+        join: Join | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """grad [N, H], matrices [E, H, I] -> the gradients of pre and weights, and hidden rows."""
         (b, table), width, grad_pre = _located(matrices), matrices.shape[2], torch.empty_like(pre)
@@ -102,6 +114,7 @@ class Segments:
                 shares=shares,
                 table=table,
                 thin=thin,
+                join=join,
             )
         )
         return grad_pre, shares.sum(0) if count > 1 else shares[0], hidden

@@ -10,11 +10,13 @@ from ep_layers.errors import InvalidInput
 from ep_layers.modules.experts.activations import Activation
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
 from ep_layers.modules.experts.eager import Redispatch
-from ep_layers.modules.experts.fused import Choices, run_experts
+from ep_layers.modules.experts.fused import run_experts
 from ep_layers.modules.experts.gather import Gathered
-from ep_layers.modules.experts.kernel_choice import unsupported_reason
+from ep_layers.modules.experts.kernel_choice import runs_hopper_kernels, unsupported_reason
 from ep_layers.modules.experts.loan import Loan
 from ep_layers.modules.experts.matrices import Matrices, Parts
+from ep_layers.modules.experts.operands import Choices
+from ep_layers.modules.experts.routed import Routed
 from ep_layers.plan import Dispatched
 from ep_layers.validation import check_flag
 
@@ -39,14 +41,14 @@ class GroupedExperts(nn.Module):
 
     def forward(
         self,
-        got: Dispatched,
+        got: Dispatched | Routed,
         redispatch: Redispatch | None = None,
         chunk_weights: ChunkWeights | None = None,
         loan: Loan | None = None,
     ) -> Tensor:
         """The rows [N, H] for combine, in the tokens' dtype and already weighted.
 
-        For `Gathered` rows it returns the tokens' sums [T, H] instead.
+        For `Gathered` rows and `Routed` tokens it returns the tokens' sums [T, H] instead.
 
         Args:
             redispatch: starts the dispatch again and returns a hook that gives `got.tokens`.
@@ -65,6 +67,10 @@ class GroupedExperts(nn.Module):
     def can_gather(self, x: Tensor, num_rows: int) -> bool:
         """Whether `forward` takes up to `num_rows` rows that are `Gathered` from x [T, H]."""
         return self.fused is not False and self._unsupported_reason(x, num_rows) is None
+
+    def can_join(self, x: Tensor) -> bool:
+        """Whether the GEMMs for tokens like x [T, H] can run beside their transfers."""
+        return self.can_gather(x, 0) and runs_hopper_kernels(x.device)
 
     def _note_forward(self, rows: Tensor) -> None:
         pass
@@ -87,7 +93,7 @@ class GroupedExperts(nn.Module):
 
     def _compute(
         self,
-        got: Dispatched,
+        got: Dispatched | Routed,
         matrices: Matrices,
         redispatch: Redispatch | None,
         passes_on: tuple[str, ...],

@@ -12,6 +12,7 @@ from ep_layers.autograd import first_derivative_only
 from ep_layers.kernels.experts.problem import Thin
 from ep_layers.kernels.experts.segments import Rows
 from ep_layers.kernels.experts.stack import Stack
+from ep_layers.kernels.join import Join
 from ep_layers.modules.experts.activations import Activation, activate
 from ep_layers.modules.experts.grouped_gemm import (
     ALIGNMENT,
@@ -51,6 +52,7 @@ class EagerSegments:
         weights: Tensor,
         keep_pre: bool,
         thin: Thin | None = None,
+        join: Join | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         ones = weights if bias is None else torch.ones_like(weights)
         pre = self.down(rows, matrices, bias, ones, thin)
@@ -66,6 +68,7 @@ class EagerSegments:
         bias: Tensor | None,
         weights: Tensor,
         thin: Thin | None = None,
+        join: Join | None = None,
     ) -> Tensor:
         out = self._product(rows.values, matrices, thin, transposes=True)
         if bias is None:
@@ -82,6 +85,7 @@ class EagerSegments:
         weights: Tensor,
         needs_hidden: bool,
         thin: Thin | None = None,
+        join: Join | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         grad_hidden, column = self.up_backward(grad, matrices, thin), weights[:, None]
         with self._own_dtypes(), torch.enable_grad():

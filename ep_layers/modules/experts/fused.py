@@ -7,7 +7,7 @@ An adapter's first factor is a thin GEMM of its own, whose result is kept too. T
 a few more steps in the sum of the projection's GEMM.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -17,38 +17,26 @@ from torch import Tensor
 from ep_layers import autograd
 from ep_layers.dispatcher import connection_of
 from ep_layers.errors import InvalidInput
-from ep_layers.kernels.experts.problem import Thin
+from ep_layers.kernels.experts.problem import MAX_ROWS, Thin
 from ep_layers.kernels.experts.segments import Rows, Segments
-from ep_layers.kernels.experts.stack import Stack
-from ep_layers.modules.experts.activations import Activation, is_gated
+from ep_layers.kernels.join import Join
 from ep_layers.modules.experts.eager import EagerSegments, Redispatch, transport_of
 from ep_layers.modules.experts.gather import Gathered
 from ep_layers.modules.experts.grouped_gemm import ALIGNMENT, clear_spare_rows
 from ep_layers.modules.experts.kernel_choice import kernels_for
 from ep_layers.modules.experts.loan import Loan
-from ep_layers.modules.experts.matrices import (
-    Matrices,
-    Outline,
-    Parts,
-    require_fit,
-    shape_of,
-    tensors_of,
-)
+from ep_layers.modules.experts.matrices import Matrices, Outline, shape_of, tensors_of
+from ep_layers.modules.experts.operands import Choices, Operands, Source
+from ep_layers.modules.experts.routed import Incoming, Routed, deliver, placeholder
 from ep_layers.modules.experts.weight_grads import WeightGrads
 from ep_layers.plan import Dispatched
 from ep_layers.transport.base import transport_plan
+from ep_layers.transport.connection import Connection
 from ep_layers.transport.peer.inflight import packed
 
 
-class Choices(NamedTuple):
-    activation: Activation
-    fuses: bool  # there must then be no `unsupported_reason`
-    is_scattered: bool  # a projection is in `Parts`, or has a loan's slots after it
-    num_sms: int | None
-
-
 def run_experts(
-    got: Dispatched,
+    got: Dispatched | Routed,
     matrices: Matrices,
     choices: Choices,
     redispatch: Redispatch | None,
@@ -56,25 +44,66 @@ def run_experts(
     loan: Loan | None,
 ) -> tuple[Tensor, ...]:
     """The output, and the matrices to pass on."""
+    if isinstance(got, Routed):
+        return (_run_between_transfers(got, matrices, choices, loan),)
     gathers = got if isinstance(got, Gathered) else None
     inputs = got.tokens, got.weights, *matrices.flat()
-    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    tracked = _is_tracked(inputs)
     # The GPU is idle after a dispatch that waited, so all that can comes after the launches.
-    gemms = _FusedGemms(got, matrices, choices, loan)
+    source = Source(got.offsets.shape[0], choices, loan)
+    gemms = _FusedGemms(got, matrices, choices, source)
     weights = got.weights if gathers is None else gathers.row_weights
     with torch.no_grad():
-        rows = Rows(gemms.pack(got.tokens), None if gathers is None else gathers.row_index)
-        out, pre, thin_up, thin_down = gemms.forward(rows, weights, matrices, tracked)
+        use = source.operands(matrices, got.tokens)
+        row_index = None if gathers is None else gathers.row_index
+        hidden, saved = gemms.up(Rows(source.pack(got.tokens), row_index), weights, use, tracked)
+        out = gemms.down(hidden, saved, use)
+    del hidden, use
     if gathers is not None:
         gemms.counts = transport_plan(got.plan).transport.confirm(got)
         out = gathers.dispatcher.combine(out, got.plan)
     if not tracked:
         return (out,)
-    readers = *tensors_of(matrices.up), matrices.up_a
-    keeps_rows = redispatch is None and any(t is not None and t.requires_grad for t in readers)
-    kept = got.tokens if keeps_rows else None
-    saved = _Saved(kept, rows.row_index, pre, thin_up, thin_down, weights)
+    if redispatch is None and _needs_rows(matrices):
+        saved = saved._replace(rows=got.tokens)
     return _Fused.apply((gemms, redispatch, out, saved, matrices, passes_on), *inputs)
+
+
+def _run_between_transfers(
+    routed: Routed, matrices: Matrices, choices: Choices, loan: Loan | None
+) -> Tensor:
+    """The sums [T, H]. The node is recorded as soon as all that it saves exists, since that is
+    where a checkpoint's recompute stops."""
+    connection, x = routed.connection, routed.tokens
+    transport, source = connection.connected(), Source(routed.num_segments, choices, loan)
+    with torch.no_grad():
+        use = source.operands(matrices, x)
+    join = transport.new_join(connection.options)
+    with transport.joining(join):
+        got = routed.dispatch(x, routed.weights)
+        inputs = got.tokens, got.weights, *matrices.flat()
+        tracked = _is_tracked(inputs)
+        gemms = _FusedGemms(got, matrices, choices, source, join)
+        with torch.no_grad():
+            hidden, saved = gemms.up(Rows(source.pack(got.tokens)), got.weights, use, tracked, join)
+    gemms.combines_on, gemms.resends = connection, routed.recomputes
+    if tracked:
+        rows = x.detach() if routed.recomputes else got.tokens if _needs_rows(matrices) else None
+        call = gemms, None, placeholder(x), saved._replace(rows=rows), matrices, ()
+        (stand_in,) = _Fused.apply(call, *inputs)
+    with torch.no_grad():
+        out = gemms.down(hidden, saved, use, join)
+    with transport.joining(join):
+        y = routed.combine(out, got.plan, tracked)
+    return deliver(stand_in, y) if tracked else y
+
+
+def _is_tracked(inputs: tuple[Tensor | None, ...]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+
+
+def _needs_rows(matrices: Matrices) -> bool:
+    return any(t is not None and t.requires_grad for t in (*tensors_of(matrices.up), matrices.up_a))
 
 
 class _Saved(NamedTuple):
@@ -86,37 +115,30 @@ class _Saved(NamedTuple):
     weights: Tensor
 
 
-class _Operands(NamedTuple):
-    """`Matrices` for all segments, as the GEMMs take them."""
-
-    up: Tensor | Stack
-    down: Tensor | Stack
-    up_bias: Tensor | None
-    down_bias: Tensor | None
-    up_a: Tensor | None
-    up_b: Tensor | None
-    down_a: Tensor | None
-    down_b: Tensor | None
-
-
 class _FusedGemms:
     """The GEMMs of one call. It holds no rows."""
 
+    combines_on: Connection | None = None  # the node's output is then the sums
+    resends: bool = False  # it has then saved the tokens, in place of the rows
+
     def __init__(
-        self, got: Dispatched, matrices: Matrices, choices: Choices, loan: Loan | None
+        self,
+        got: Dispatched,
+        matrices: Matrices,
+        choices: Choices,
+        source: Source,
+        join: Join | None = None,
     ) -> None:
         activation, fuses, is_scattered, num_sms = choices
-        self.units_per_width = 1 + is_gated(activation) if isinstance(activation, str) else None
-        count = got.offsets.shape[0] if loan is None else shape_of(matrices.down)[0]
-        require_fit(matrices, got.tokens, count, self.units_per_width)
-        self.counts, self.plan, self.loan = got.tokens_per_expert_cpu, got.plan, loan
+        self.counts, self.plan, self.source = got.tokens_per_expert_cpu, got.plan, source
         self.transport, self.has_all_sms = transport_of(got), num_sms is None
         self.connection = connection_of(got.dispatcher) if isinstance(got, Gathered) else None
-        self.pack: Callable[[Tensor], Tensor] = packed if fuses else Tensor.detach
+        num_rows = expected = got.plan.num_rows if self.connection else got.tokens.shape[0]
+        fuses = fuses and num_rows <= MAX_ROWS  # for `Routed` tokens, N is known only now
         self.overlap = None
         # An eager GEMM may fail for lack of memory, which is best found before the transfer. But a
         # loan's transfers follow that one, on all ranks alike.
-        if isinstance(got, autograd.Returnable) and (fuses or loan is not None):
+        if isinstance(got, autograd.Returnable) and (fuses or source.loan is not None):
             self.overlap = got.overlap_backward
         self.segments: Segments | EagerSegments
         if not fuses:
@@ -124,44 +146,52 @@ class _FusedGemms:
             self.segments = EagerSegments(got, width, activation, is_scattered)
             return
         assert isinstance(activation, str)
-        num_rows = expected = got.plan.num_rows if self.connection else got.tokens.shape[0]
         if self.counts is None and got.plan.num_tokens:
             # N is then only a bound. A rank receives about as many rows as it sends.
             expected = min(num_rows, got.plan.num_tokens * got.plan.top_k)
-        offsets, per_expert = got.offsets.contiguous(), expected / count
+        offsets, per_expert = got.offsets.contiguous(), expected / shape_of(matrices.down)[0]
         kernels = kernels_for(got.tokens.device, per_expert)
-        self.segments = Segments(kernels, offsets, num_rows, per_expert, num_sms, activation)
+        counter = None if join is None else join.counter()
+        self.segments = Segments(
+            kernels, offsets, num_rows, per_expert, num_sms, activation, counter
+        )
 
-    def forward(
-        self, rows: Rows, weights: Tensor, matrices: Matrices, keep_pre: bool
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        """The weighted output rows, the pre-activations, and the adapters' thin rows."""
-        segments, weights = self.segments, self.pack(weights)
-        use = self._operands(matrices, rows.values)
-        thin_up = thin_down = None
+    def up(
+        self, rows: Rows, weights: Tensor, use: Operands, keep_pre: bool, join: Join | None = None
+    ) -> tuple[Tensor, _Saved]:
+        """The weighted hidden rows, and all that backward needs but the rows."""
+        segments, scales, thin = self.segments, self.source.pack(weights), None
         if use.up_a is not None and use.up_b is not None:
-            thin_up = Thin(segments.down(rows, use.up_a, None, weights), use.up_b)
-        hidden, pre = segments.up(rows, use.up, use.up_bias, weights, keep_pre, thin_up)
-        if use.down_a is not None and use.down_b is not None:
-            thin_down = Thin(segments.down(Rows(hidden), use.down_a, None, weights), use.down_b)
-        out = segments.down(Rows(hidden), use.down, use.down_bias, weights, thin_down)
-        return out, pre, thin_up and thin_up.rows, thin_down and thin_down.rows
+            thin = Thin(segments.down(rows, use.up_a, None, scales), use.up_b)
+        hidden, pre = segments.up(rows, use.up, use.up_bias, scales, keep_pre, thin, join)
+        thin_down = (
+            None if use.down_a is None else segments.down(Rows(hidden), use.down_a, None, scales)
+        )
+        return hidden, _Saved(None, rows.row_index, pre, thin and thin.rows, thin_down, weights)
+
+    def down(
+        self, hidden: Tensor, saved: _Saved, use: Operands, join: Join | None = None
+    ) -> Tensor:
+        """The weighted output rows."""
+        scales, thin = self.source.pack(saved.weights), None
+        if saved.thin_down is not None and use.down_b is not None:
+            thin = Thin(saved.thin_down, use.down_b)
+        return self.segments.down(Rows(hidden), use.down, use.down_bias, scales, thin, join)
 
     def backward(
         self,
-        grad_out: Tensor,
+        incoming: Incoming,
         saved: _Saved,
         matrices: Matrices,
         needs: dict[str, bool],
         grads: WeightGrads,
-        hook: Callable[[], Tensor] | None,
     ) -> autograd.Gradients:
-        """The gradients of the rows and the route weights. The others go to `grads`.
-
-        `hook` gives the rows, if they were dispatched again.
-        """
-        segments, use, grad_thin = self.segments, self._operands(matrices, grad_out), None
-        grad_pre, grad_weights = self._down_backward(grad_out, saved, use, needs, grads)
+        """The gradients of the rows and the route weights. The others go to `grads`."""
+        segments, pack, grad_thin = self.segments, self.source.pack, None
+        use = self.source.operands(matrices, incoming.grad)
+        with incoming.rows_gradient() as (grad_out, join):
+            grad_pre, grad_weights = self._down_backward(grad_out, saved, use, needs, grads, join)
+        hook = incoming.start_rows()
         if use.up_a is not None and use.up_b is not None:
             grad_thin = Thin(segments.up_backward(grad_pre, use.up_b), use.up_a)
         by_row: autograd.Gradients = (
@@ -179,10 +209,10 @@ class _FusedGemms:
         for name, left in ("up", grad_pre), ("up_a", grad_thin and Rows(grad_thin.rows)):
             if needs[name]:
                 assert rows is not None and left is not None
-                grads.multiply(name, left, Rows(self.pack(rows), saved.row_index))
+                grads.multiply(name, left, Rows(pack(rows), saved.row_index))
         if needs["up_b"]:
             assert saved.thin_up is not None
-            grads.multiply("up_b", grad_pre, Rows(self.pack(saved.thin_up)))
+            grads.multiply("up_b", grad_pre, Rows(pack(saved.thin_up)))
         return by_row
 
     def fail(self, error: RuntimeError) -> None:
@@ -195,18 +225,20 @@ class _FusedGemms:
         self,
         grad_out: Tensor,
         saved: _Saved,
-        use: _Operands,
+        use: Operands,
         needs: dict[str, bool],
         grads: WeightGrads,
+        join: Join | None,
     ) -> tuple[Rows, Tensor | None]:
         """The gradients of the pre-activations and the route weights."""
         assert saved.pre is not None
-        segments, weights, thin = self.segments, self.pack(saved.weights), None
+        segments, pack, thin = self.segments, self.source.pack, None
+        weights, needs_hidden = pack(saved.weights), needs["down"] or needs["down_a"]
         grad = Rows(packed(grad_out), saved.row_index)
         if use.down_a is not None and use.down_b is not None:
             thin = Thin(segments.up_backward(grad, use.down_b), use.down_a)
         grad_pre, grad_weights, hidden = segments.down_backward(
-            grad, use.down, self.pack(saved.pre), weights, needs["down"] or needs["down_a"], thin
+            grad, use.down, pack(saved.pre), weights, needs_hidden, thin, join
         )
         for name, left in ("down", grad), ("down_a", thin and Rows(thin.rows)):
             if needs[name]:
@@ -215,7 +247,7 @@ class _FusedGemms:
         del hidden
         if needs["down_b"]:
             assert saved.thin_down is not None
-            grads.multiply("down_b", grad, Rows(self.pack(saved.thin_down)))
+            grads.multiply("down_b", grad, Rows(pack(saved.thin_down)))
         if needs["down_bias"]:
             grads.put("down_bias", self._bias_grad(grad, weights))
         if needs["up_bias"]:
@@ -225,25 +257,6 @@ class _FusedGemms:
             columns = F.pad(use.down_bias[..., None], (0, ALIGNMENT - 1))
             grad_weights += segments.up_backward(grad, packed(columns))[:, 0]
         return Rows(grad_pre), grad_weights if needs["weights"] else None
-
-    def _operands(self, own: Matrices, rows: Tensor) -> _Operands:
-        """With a loan, this borrows its slots. Only the small fields are copied to join them."""
-        pack, fields = self.pack, list(own)
-        if self.loan is not None:
-            slots = self.loan.borrow(own)
-            count = len(self.segments.offsets) - shape_of(own.down)[0]
-            require_fit(slots, rows, count, self.units_per_width)
-            for i, (field, more) in enumerate(zip(own, slots, strict=True)):
-                if field is not None:
-                    parts = [*tensors_of(field), *tensors_of(more)]  # type: ignore[arg-type]
-                    fields[i] = Parts(parts) if i < 2 else torch.cat(parts)
-        operands: list[Any] = [
-            Stack([*map(pack, field.tensors)])
-            if isinstance(field, Parts)
-            else (None if field is None else pack(field))
-            for field in fields
-        ]
-        return _Operands(*operands)
 
     def _bias_grad(self, grad: Rows, scales: Tensor) -> Tensor:
         """Each segment's sum of grad * scales, [segments, columns]."""
@@ -292,18 +305,22 @@ class _Fused(torch.autograd.Function):
             gemms.segments,
             matrices,
             dict(zip(ctx.passes_on, totals, strict=True)),
-            gemms.loan,
+            gemms.source.loan,
             counts=gemms.counts if gemms.has_all_sms else None,
             is_gathered=gemms.connection is not None,
             defers=gemms.overlap is not None,
         )
-        hook = None if ctx.redispatch is None else ctx.redispatch()
+        redispatch = ctx.redispatch
+        if gemms.resends:
+            redispatch = functools.partial(autograd.redispatch, tensors[0], gemms.plan)
+        incoming = Incoming(grad, gemms.plan, gemms.combines_on, redispatch)
         by_row: autograd.Gradients = None, None
         try:
-            by_row = gemms.backward(grad, saved, matrices, needs, grads, hook)
+            by_row = gemms.backward(incoming, saved, matrices, needs, grads)
         except RuntimeError as error:
             gemms.fail(error)
             grads.drop()
+            incoming.catch_up()
         if gemms.overlap is not None and grads.is_pending:
             gemms.overlap(by_row, grads.finish)
         else:

@@ -43,17 +43,17 @@ def unsupported_reason(rows: Tensor, width: int, num_rows: int, required: bool) 
         )
     if num_rows > MAX_ROWS:
         return f"there are {num_rows} rows, and the limit is {MAX_ROWS}"
-    return None if _runs_hopper_kernels(rows.device) else _unsupported_triton()
+    return None if runs_hopper_kernels(rows.device) else _unsupported_triton()
 
 
 def kernels_for(device: torch.device, rows_per_expert: float) -> Kernels:
     # Where most experts get no row, Hopper's wide tiles would be too few to occupy the GPU.
-    if _runs_hopper_kernels(device) and (rows_per_expert >= 1 or _unsupported_triton()):
+    if runs_hopper_kernels(device) and (rows_per_expert >= 1 or _unsupported_triton()):
         return hopper
     return cast(Kernels, importlib.import_module("ep_layers.kernels.experts.portable"))
 
 
-def _runs_hopper_kernels(device: torch.device) -> bool:
+def runs_hopper_kernels(device: torch.device) -> bool:
     return capability(device) == 9 and kernels.may_use_tma() and _has_extension()
 
 

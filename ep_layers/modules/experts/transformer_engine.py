@@ -14,6 +14,7 @@ from ep_layers.modules.experts.chunk_weights import ChunkWeights
 from ep_layers.modules.experts.eager import Redispatch
 from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.experts.loan import Loan
+from ep_layers.modules.experts.routed import Routed
 from ep_layers.plan import Dispatched
 from ep_layers.transport.base import transport_plan
 
@@ -52,12 +53,13 @@ class EngineExperts(Experts):
 
     def forward(
         self,
-        got: Dispatched,
+        got: Dispatched | Routed,
         redispatch: Redispatch | None = None,
         chunk_weights: ChunkWeights | None = None,
         loan: Loan | None = None,
     ) -> Tensor:
         """The rows [N, H] for combine, in the tokens' dtype and already weighted."""
+        assert isinstance(got, Dispatched)
         assert redispatch is None and loan is None and got.tokens_per_expert_cpu is not None
         rows, weights = got.tokens, got.weights[:, None]
         self.usage.note_forward(rows)

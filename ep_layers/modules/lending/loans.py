@@ -59,6 +59,11 @@ class PlannedLoan:
         finally:
             connection.stats.end(LENDING, began)
 
+    def borrow_nothing(self) -> None:
+        """Make the forward pass's transfer, unless the experts did before they failed."""
+        if not self.has_borrowed:
+            self._lend([])
+
     def follow(self, failed_rows: Tensor) -> None:
         """This rank's experts have failed, but the other ranks still make every transfer."""
 
@@ -67,8 +72,7 @@ class PlannedLoan:
             self.repay([])()
             self.repay([])()
 
-        if not self.has_borrowed:
-            self._lend([])
+        self.borrow_nothing()
         if failed_rows.requires_grad:
             failed_rows.register_hook(backward)
 

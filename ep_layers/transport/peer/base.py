@@ -9,6 +9,7 @@ import logging
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch import Tensor
 from ep_layers import kernels
 from ep_layers.errors import CapacityExceeded, EPError
 from ep_layers.kernels import launch_args
+from ep_layers.kernels.join import LANDED, Join
 from ep_layers.kernels.launch_args import (
     CombineArgs,
     DispatchArgs,
@@ -35,6 +37,8 @@ from ep_layers.transport.peer.channel import Channel, LaunchArgs, WindowSize
 from ep_layers.transport.peer.inflight import InFlightTensors, address, current_stream, packed
 from ep_layers.transport.peer.window import Peers
 from ep_layers.transport.stats import direction_of
+
+T = TypeVar("T")
 
 _log = logging.getLogger("ep_layers")
 
@@ -68,6 +72,7 @@ class NewPlan:
 class MappedTransport(Transport[PeerPlan]):
     name = "peer"
     _first_counter = 0
+    _join: Join | None = None  # of the transfer that is being made
 
     def __init__(
         self,
@@ -132,7 +137,8 @@ class MappedTransport(Transport[PeerPlan]):
             args = launch_args.dispatch_args(
                 plan=plan.args, routing=None, x=tensors.hold(x), output=output
             )
-            return self._channel.start(args, launch, tensors, rows, blocking)
+            args = self._leading(args, launch, tensors, blocking)
+            return self._led(args, self._channel.start(args, launch, tensors, rows, blocking))
         except torch.OutOfMemoryError as error:
             self._refuse_for_memory(request, error)
         blank, _ = new_rows(request.header, plan.num_rows, self._channel.blanks.nans)
@@ -161,6 +167,26 @@ class MappedTransport(Transport[PeerPlan]):
         channel = self._channel
         tensors, launch = InFlightTensors(self.device, channel.stream), self._launch_args(request)
         channel.start(HEADER_ONLY, launch, tensors, None, blocking or channel.low_latency)
+
+    # A dispatch that a GEMM follows.
+
+    def _leading(
+        self, args: DispatchArgs, launch: LaunchArgs, tensors: InFlightTensors, blocking: bool
+    ) -> DispatchArgs:
+        """A launch that only finds the window too small would set the flags too early."""
+        join = self._join
+        if join is None or not (blocking and args.plan.by_expert):
+            return args
+        if launch.window_bytes > self.window_bytes:
+            return args
+        join.held += tensors.inputs
+        return args._replace(landed=join.address(LANDED))
+
+    def _led(self, args: DispatchArgs, hook: T) -> T:
+        """The kernel has been launched."""
+        if self._join is not None:
+            self._join.landed = args.landed
+        return hook
 
     # The arguments of a launch.
 
@@ -226,7 +252,9 @@ class MappedTransport(Transport[PeerPlan]):
         options, header = request.options, request.header
         rows, scales = new_rows(header, num_rows, tensors.new)
         weights = tensors.new((num_rows,), torch.float32)
-        lists = tensors.new((self._native.list_words(num_visits, num_routes),), torch.int32)
+        by_expert = self._join is not None
+        num_words = self._native.list_words(num_visits + 2 * num_rows * by_expert, num_routes)
+        lists = tensors.new((num_words,), torch.int32)
         plan_args = launch_args.plan_args(
             state=new.state.data_ptr(),
             num_tokens=header.num_tokens,
@@ -237,6 +265,7 @@ class MappedTransport(Transport[PeerPlan]):
             num_visits=num_visits,
             num_routes=num_routes,
             num_rows=num_rows,
+            by_expert=by_expert,
         )
         output = launch_args.output_args(
             rows=rows.data_ptr(),
@@ -311,6 +340,7 @@ class MappedTransport(Transport[PeerPlan]):
             has_values=values is not None,
             values=values_at,
             route_values=route_values_at,
+            finished=0 if self._join is None else self._join.finished,
         )
         return args, Combined(y, route_values)
 

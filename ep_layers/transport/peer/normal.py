@@ -3,7 +3,8 @@
 A start runs on the group's stream, and a blocking call on the caller's.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import torch
@@ -11,14 +12,15 @@ from torch import Tensor
 
 from ep_layers.errors import EPError
 from ep_layers.kernels import launch_args
+from ep_layers.kernels.join import Join
 from ep_layers.kernels.launch_args import OutputArgs
 from ep_layers.plan import Dispatched
-from ep_layers.transport.base import DispatchInputs, Reader, Request, transport_plan
+from ep_layers.transport.base import DispatchInputs, Options, Reader, Request, transport_plan
 from ep_layers.transport.hardware import topology
 from ep_layers.transport.header import Header, Operation
 from ep_layers.transport.peer.base import HEADER_ONLY, MappedTransport
 from ep_layers.transport.peer.channel import LaunchArgs, WindowSize
-from ep_layers.transport.peer.inflight import InFlightTensors, current_stream
+from ep_layers.transport.peer.inflight import InFlightTensors, address, current_stream
 from ep_layers.transport.stats import CALLS
 
 _NO_OUTPUT = OutputArgs()
@@ -26,6 +28,25 @@ _NO_OUTPUT = OutputArgs()
 
 class NormalTransport(MappedTransport):
     kind = "normal"
+    can_join = True
+    _max_delay_ns = 0
+
+    def new_join(self, options: Options) -> Join:
+        return Join(self.device, self.pick_num_sms(options.num_sms), self._max_delay_ns)
+
+    @contextlib.contextmanager
+    def joining(self, join: Join) -> Iterator[None]:
+        self._join = join
+        try:
+            yield
+        finally:
+            self._join, join.held = None, []
+            self._channel.launcher.mark_end()
+
+    def set_probe(self, timeline: Tensor | None, max_delay_ns: int = 0) -> None:
+        """For tests and benchmarks: csrc/common/probe.h, in all later launches."""
+        self._max_delay_ns = max_delay_ns
+        self._channel.launcher.set_probe(address(timeline), max_delay_ns)
 
     def dispatch(
         self, request: Request, inputs: DispatchInputs | None, blocking: bool
@@ -47,7 +68,8 @@ class NormalTransport(MappedTransport):
             self._refuse_for_memory(request, error)
             got = self._blank_dispatch(request)
             return lambda: got
-        return self._channel.start(args, launch, tensors, got, blocking)
+        args = self._leading(args, launch, tensors, blocking)
+        return self._led(args, self._channel.start(args, launch, tensors, got, blocking))
 
     def confirm(self, got: Dispatched) -> Tensor | None:
         request = transport_plan(got.plan).request
@@ -111,8 +133,9 @@ class NormalTransport(MappedTransport):
             # The others have returned by now, so this rank does too, with a plan that has failed.
             launch = self._launch_args(self._memory_refusal(request, error))
             args, got = self._end_plan(request, tensors, new, size, 0, 0, 0, False, counts.zero_())
+        args = self._leading(args, launch, tensors, blocking)
         channel.launch(args, launch, stream, blocking, self._native.RECEIVE)
-        return channel.hook(tensors, got, blocking)
+        return self._led(args, channel.hook(tensors, got, blocking))
 
     def _reported_counts(self, request: Request) -> Tensor:
         num_local = request.options.num_experts // self._num_ranks

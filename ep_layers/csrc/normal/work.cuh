@@ -1,0 +1,124 @@
+// Work in groups that are published one by one, so that their readers need not wait for the rest.
+#pragma once
+
+#include "../common/rows.cuh"
+#include "../common/sync.cuh"
+
+namespace ep {
+
+// Items [first, first + count) of a group, or one of the extra tasks that open group 0.
+struct Task {
+  int group, first, count;
+  int extra;  // its number, or negative
+};
+
+// One warp's share of a phase whose tasks are numbered group by group. All lanes call everything.
+class GroupedWork {
+ public:
+  GroupedWork() = default;
+
+  // Lane g brings group g's number of items, and how many of them make a task. An empty group has a
+  // task too, so that some warp is the one to finish it.
+  __device__ GroupedWork(Phase* phase, int num_groups, int num_items, int batch, int num_extra = 0)
+      : num_items_(num_items), batch_(batch), num_extra_(lane_idx() == 0 ? num_extra : 0) {
+    num_tasks_ = lane_idx() < num_groups ? max(ceil_div(num_items, batch), 1) + num_extra_ : 0;
+    end_ = inclusive_sum(num_tasks_);
+    work_ = WorkCounter(phase, total());
+  }
+
+  __device__ int total() const { return __shfl_sync(kAllLanes, end_, 31); }
+
+  // The task that `next` would give.
+  __device__ bool peek(Task& task) const {
+    int number;
+    if (!work_.peek(number)) return false;
+    const int group = __popc(__ballot_sync(kAllLanes, number >= end_));
+    const auto of_group = [group](int value) { return __shfl_sync(kAllLanes, value, group); };
+    const int nth = number - of_group(end_ - num_tasks_), own = nth - of_group(num_extra_);
+    const int batch = of_group(batch_), first = own * batch;
+    task = {group, first, min(batch, of_group(num_items_) - first), own < 0 ? nth : -1};
+    return true;
+  }
+
+  __device__ bool next(Task& task) {
+    if (!peek(task)) return false;
+    int number;
+    work_.next(number);
+    num_unreported_ = task.group == group_ ? num_unreported_ + 1 : 1;
+    group_ = task.group;
+    return true;
+  }
+
+  // Whether the task that this warp has just done was its last in that group.
+  __device__ bool leaves_group() const {
+    Task task;
+    return !peek(task) || task.group != group_;
+  }
+
+  // As WorkCounter::finish, for the group that this warp leaves. `done` has a counter per group.
+  __device__ bool finish_group(uint32_t* done, bool system) {
+    const int total = __shfl_sync(kAllLanes, num_tasks_, group_);
+    return count_done(done + group_, num_unreported_, total, system);
+  }
+
+  __device__ bool finish(bool system) { return work_.finish(system); }
+
+ private:
+  WorkCounter work_;
+  int num_items_, batch_, num_extra_, num_tasks_, end_;  // of this lane's group
+  int group_ = -1, num_unreported_ = 0;
+};
+
+// Publishing costs each warp a few microseconds per group, which a short transfer cannot regain.
+__device__ inline bool pays_to_slice(const Channel& channel, int64_t bytes_to_send) {
+  constexpr int64_t kLeastBytesPerWarp = 96 * 1024;
+  return channel.num_ranks > 1 && bytes_to_send >= kLeastBytesPerWarp * gridDim.x * kNumWarps;
+}
+
+// For the warp that has finished a group of the send phase: tells every rank, as signal_all does.
+__device__ inline void signal_group(const Channel& channel, int group, uint64_t sequence) {
+  __syncwarp();
+#pragma unroll 1
+  for (int r = lane_idx(); r < channel.num_ranks; r += 32) {
+    store_release_system(&channel.control(r)->group_flags[group][channel.rank], sequence);
+  }
+}
+
+// What one warp knows of the groups that all ranks have sent. No rank has to publish its groups,
+// and nothing waits for one: what is not read early is read behind data_flags.
+class SentGroups {
+ public:
+  __device__ SentGroups(const Channel& channel, uint64_t sequence)
+      : channel_(channel), sequence_(sequence) {}
+
+  // Whether every group up to `last` is visible, also to bulk loads.
+  __device__ bool include(int last, const Buffer& buffer) {
+    const Control* own = channel_.own();
+    for (; num_visible_ <= last; ++num_visible_) {
+      bool is_late = false;
+#pragma unroll 1
+      for (int r = lane_idx(); r < channel_.num_ranks; r += 32) {
+        is_late |= load_acquire_system(&own->group_flags[num_visible_][r]) < sequence_ &&
+                   load_acquire_system(&own->data_flags[r]) < sequence_;
+      }
+      __syncwarp();
+      if (__any_sync(kAllLanes, is_late)) return false;
+      buffer.acquire();
+    }
+    return true;
+  }
+
+ private:
+  const Channel& channel_;
+  const uint64_t sequence_;
+  int num_visible_ = 0;
+};
+
+// Where a group of experts begins. Groups past the last expert are empty.
+__device__ inline int first_row_of_group(const Plan& plan, int group) {
+  const int size = experts_per_group(plan.num_local_experts);
+  const int before = min(group * size, plan.num_local_experts);
+  return before > 0 ? plan.segments[before - 1].padded_end : 0;
+}
+
+}  // namespace ep
