@@ -51,8 +51,9 @@ class LandedGroups {
 
 // For the same warp: decides whether its cluster ends early, to leave its SMs to the combine.
 //
-// The cluster that draws tile 0 stays to the end. One that starts late ends after one tile, since
-// the combine cannot start while a cluster has yet to, and should then find its SMs free.
+// The cluster that draws tile 0 stays to the end. The combine cannot start while a cluster has yet
+// to, and should then find its SMs free. So in the grid's last quarter, one that starts late ends
+// too.
 class Yielding {
  public:
   __device__ explicit Yielding(const Problem& problem) : problem_(problem) {}
@@ -62,7 +63,8 @@ class Yielding {
   __device__ bool ends_with(Tile<kGemm> tile, int number) {
     if (first_number_ < 0) first_number_ = number;
     if (problem_.num_yielding == 0 || first_number_ == 0) return false;
-    const bool is_late = first_number_ >= gridDim.x / cluster_size();
+    const bool is_late =
+        first_number_ >= gridDim.x / cluster_size() && 4 * blockIdx.x >= 3 * gridDim.x;
     return (is_late || first_number_ <= problem_.num_yielding) &&
            tile.start >= problem_.yields_from * uniform(problem_.offsets[problem_.num_experts - 1]);
   }

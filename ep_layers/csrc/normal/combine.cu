@@ -11,9 +11,8 @@
 // Flags.
 //   header_flags[r]    publishes r's header, and that r no longer uses its window.
 //   data_flags[r]      publishes the slots and values that r wrote into this rank's window. The
-//   warp
-//                      that ends r's send phase stores it, after every sending warp has waited for
-//                      its bulk stores and fenced.
+//                      warp that ends r's send phase stores it, after every sending warp has
+//                      drained its bulk stores and fenced.
 //   group_flags[g][r]  the same for group g of that phase. Groups 0 to g hold the slots of this
 //                      rank's slices 0 to g.
 //   finished[g]        at its full count, publishes the rows of expert group g from a GEMM on this

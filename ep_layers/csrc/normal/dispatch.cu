@@ -17,8 +17,7 @@
 // Flags.
 //   header_flags[r]    publishes r's header and counts, and that r has stopped reading this window.
 //   data_flags[r]      publishes r's staged rows and lists. The warp that ends r's send phase
-//   stores
-//                      it, after every sending warp has waited for its bulk stores and fenced.
+//                      stores it, after every sending warp has drained its bulk stores and fenced.
 //   group_flags[g][r]  the same for group g of that phase alone. Group 0 has the lists.
 //   second_flags[r]    publishes r's second header, where the receive phase is a launch of its own.
 //   landed[g]          publishes the plan, and the visits whose first expert is in group g, to a

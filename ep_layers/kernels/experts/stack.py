@@ -23,6 +23,7 @@ class Stack:
         self.counts = [part.shape[0] if part.dim() == 3 else 1 for part in tensors]
         self.shape = torch.Size([sum(self.counts), *tensors[0].shape[-2:]])
         self.dtype = tensors[0].dtype
+        self._table: Tensor | None = None
 
     @property
     def lowest(self) -> Tensor:
@@ -52,8 +53,11 @@ class Stack:
 
         The device fills it, so the host never waits, and a graph can capture a new one.
         """
-        if len(self.tensors) == 1:
-            return None
+        if self._table is None and len(self.tensors) > 1:
+            self._table = self._find_table()
+        return self._table
+
+    def _find_table(self) -> Tensor:
         addresses = [part.data_ptr() for part in self.tensors]
         lowest, device = min(addresses), self.tensors[0].device
         starts = [(address - lowest) // _UNIT for address in addresses]

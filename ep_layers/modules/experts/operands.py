@@ -39,7 +39,7 @@ class Source:
     def __init__(self, num_segments: int, choices: Choices, loan: Loan | None) -> None:
         activation = choices.activation
         self._units_per_width = 1 + is_gated(activation) if isinstance(activation, str) else None
-        self._num_segments, self.loan = num_segments, loan
+        self._num_segments, self._fuses, self.loan = num_segments, choices.fuses, loan
         self.pack: Callable[[Tensor], Tensor] = packed if choices.fuses else Tensor.detach
 
     def operands(self, own: Matrices, rows: Tensor) -> Operands:
@@ -60,4 +60,7 @@ class Source:
             else (None if field is None else pack(field))
             for field in fields
         ]
+        for stack in operands[:2]:
+            if self._fuses and isinstance(stack, Stack):
+                stack.table()  # now, or its launches would part a dispatch from its GEMM
         return Operands(*operands)

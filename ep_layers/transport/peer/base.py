@@ -340,7 +340,7 @@ class MappedTransport(Transport[PeerPlan]):
             has_values=values is not None,
             values=values_at,
             route_values=route_values_at,
-            finished=0 if self._join is None else self._join.finished,
+            finished=self._join.finished if self._join and plan.args.by_expert else 0,
         )
         return args, Combined(y, route_values)
 

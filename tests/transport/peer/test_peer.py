@@ -32,7 +32,7 @@ def test_movers_take_each_token_once_and_their_peers_in_turn(env):
         queues.append([(source, token) for token in comes_here.nonzero().flatten().tolist()])
     rounds = itertools.zip_longest(*queues)
     expected = [visit for visit in itertools.chain(*rounds) if visit is not None]
-    assert [(source & 0xFF, token) for token, _, _, source in visits] == expected
+    assert [(source & 0x7F, token) for token, _, _, source in visits] == expected
 
 
 @on_ranks(4)
