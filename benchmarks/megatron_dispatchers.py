@@ -227,7 +227,8 @@ def report_calls(groups):
         say(each.shape, each.name, *waits, forward_launches, backward_launches)
 
 
-def main():
+def start():
+    """Sets Megatron up. Returns the SMs of a transfer, and whether the ranks share a GPU."""
     if "RANK" not in os.environ or not torch.cuda.device_count():
         sys.exit("this needs a GPU, and ranks started by `ep-layers launch` or torchrun")
 
@@ -249,6 +250,11 @@ def main():
             f"TORCHDYNAMO_DISABLE={os.environ.get('TORCHDYNAMO_DISABLE', '0')}",
             flush=True,
         )
+    return num_sms, shares_gpu
+
+
+def main():
+    num_sms, shares_gpu = start()
     settings = baselines(num_sms, shares_gpu)
     groups = [list(build_all(shape, settings, num_sms)) for shape in SHAPES]
     for group in groups:

@@ -1,6 +1,7 @@
 # Sourced by the scripts beside it, which call `train` with Megatron's flags.
 #
-#   EP_LAYERS=0        use Megatron's own dispatcher
+#   EP_LAYERS=0        use Megatron's own dispatcher and experts
+#   FUSED_EXPERTS=0    use Megatron's own experts
 #   DATA, TOKENIZER    an indexed data set's prefix and its Hugging Face tokenizer; unset: mock data
 #   CHECKPOINTS        a directory to save to and resume from
 #   GPUS_PER_NODE, NUM_NODES, NODE_RANK, MASTER_ADDR, MASTER_PORT    for torchrun
@@ -32,6 +33,9 @@ train() {
     fi
     if [[ ${EP_LAYERS:-1} != 0 ]]; then
         flags+=(--moe-ep-layers)
+        if [[ ${FUSED_EXPERTS:-1} != 0 ]]; then
+            flags+=(--moe-ep-layers-fused-experts)
+        fi
     fi
     if [[ -n ${DATA:-} ]]; then
         flags+=(--data-path "$DATA")

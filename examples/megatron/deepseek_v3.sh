@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # A model shaped like DeepSeek-V3, laid out for 1024 GPUs: TP=2, PP=16, EP=64.
+# It trains in FP8 with Megatron's experts, or with FP8=0 in bf16 with fused experts.
 # Run it on every node, or through slurm.sh. Arguments go to Megatron; see common.sh.
 source "$(dirname "$0")/common.sh"
 
@@ -39,9 +40,6 @@ flags=(
     --moe-router-load-balancing-type seq_aux_loss
     --moe-aux-loss-coeff 1e-4
 
-    --fp8-format e4m3
-    --fp8-recipe blockwise
-
     --tensor-model-parallel-size 2
     --sequence-parallel
     --expert-tensor-parallel-size 1
@@ -49,7 +47,6 @@ flags=(
     --pipeline-model-parallel-size 16
     --pipeline-model-parallel-layout 'Ettt|(tt|)*29m|L'
     --overlap-moe-expert-parallel-comm
-    --delay-wgrad-compute
     --overlap-grad-reduce
     --overlap-param-gather
     --recompute-granularity selective
@@ -62,4 +59,9 @@ flags=(
     --min-lr 2.2e-5
     --lr-warmup-iters 2000
 )
+# Fused experts neither quantize nor delay their weight gradients.
+if [[ ${FP8:-1} != 0 ]]; then
+    FUSED_EXPERTS=0
+    flags+=(--fp8-format e4m3 --fp8-recipe blockwise --delay-wgrad-compute)
+fi
 train "${flags[@]}" "$@"

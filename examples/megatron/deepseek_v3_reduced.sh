@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# deepseek_v3.sh with every feature left on, made small enough for four ranks that share one GPU:
+# deepseek_v3.sh made small enough for four ranks that share one GPU:
 # TP=2, PP=2 with two virtual stages, EP=2. Arguments go to Megatron; see common.sh.
 source "$(dirname "$0")/common.sh"
 
 use_sample_text
-export DATA shared_ranks=4
+# At this size the host sets the pace, so FP8 is off unless you give FP8=1.
+export DATA shared_ranks=4 FP8=${FP8:-0}
 # Ranks that share a GPU also share its work queues.
 export CUDA_DEVICE_MAX_CONNECTIONS=2
 flags=(

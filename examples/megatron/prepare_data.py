@@ -37,7 +37,7 @@ def main():
     args.prefix.parent.mkdir(parents=True, exist_ok=True)
     builder = IndexedDatasetBuilder(f"{args.prefix}.bin", dtype=np.uint16)
     for text in documents:
-        tokens = np.append(np.frombuffer(text, np.uint8), END_OF_DOCUMENT)
+        tokens = np.append(np.frombuffer(text, np.uint8), np.uint16(END_OF_DOCUMENT))
         builder.add_document(tokens, [len(tokens)])
     builder.finalize(f"{args.prefix}.idx")
     print(f"{args.prefix}: {sum(builder.sequence_lengths):,} tokens")

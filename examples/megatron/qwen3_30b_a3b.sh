@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A model shaped like Qwen3-30B-A3B, laid out for 16 GPUs: PP=2, EP=8.
+# A model shaped like Qwen3-30B-A3B, laid out for 16 GPUs: PP=2, EP=8. PIPELINE=0 gives PP=1.
 # Run it on every node, or through slurm.sh. Arguments go to Megatron; see common.sh.
 source "$(dirname "$0")/common.sh"
 
@@ -26,8 +26,6 @@ flags=(
     --moe-router-fusion
 
     --expert-model-parallel-size 8
-    --pipeline-model-parallel-size 2
-    --num-layers-per-virtual-pipeline-stage 4
     --overlap-grad-reduce
     --overlap-param-gather
     --recompute-granularity selective
@@ -40,4 +38,7 @@ flags=(
     --min-lr 1.2e-5
     --lr-warmup-iters 500
 )
+if [[ ${PIPELINE:-1} != 0 ]]; then
+    flags+=(--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 4)
+fi
 train "${flags[@]}" "$@"

@@ -1,4 +1,4 @@
-"""Megatron-Core's MoE layers with ep_layers as their token dispatcher.
+"""Megatron-Core's MoE layers with ep_layers as their token dispatcher, or as their experts too.
 
 There are three ways in: `enable` for a built model, `add_arguments` for a script's flags and
 `EPLayersConfig` for a config made in code. `python -m ep_layers.integrations.megatron SCRIPT`

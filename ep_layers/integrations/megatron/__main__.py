@@ -7,7 +7,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from ep_layers.integrations.megatron import flags, swap
+from ep_layers.integrations.megatron import flags, options, swap
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
 
     sys.argv = theirs
     sys.path.insert(0, str(script.resolve().parent))
-    if ours.moe_ep_layers:
+    if options.is_on(ours):
         if importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.training"):
             importlib.import_module("megatron.training")
         swap.follow_flags("runner", ours)

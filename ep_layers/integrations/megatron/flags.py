@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from ep_layers.choices import MODES, QUANTIZATIONS, TRANSPORTS
 from ep_layers.integrations.megatron import swap
-from ep_layers.integrations.megatron.options import SWITCH, field_name, flag_name, option_types
+from ep_layers.integrations.megatron.options import (
+    EXPERT_OPTIONS,
+    SWITCH,
+    field_name,
+    flag_name,
+    option_types,
+)
 
 CHOICES = {"mode": MODES, "transport": TRANSPORTS, "quantization": QUANTIZATIONS}
 
@@ -26,35 +32,57 @@ def _conversion(name: str, kind: Any) -> dict[str, Any]:
     return {"type": kind, "metavar": kind.__name__.upper()}
 
 
-class _TurnOn(argparse.Action):
+class _Followed(argparse.Action):
     """Works even when the flag was copied to another parser through `parents`."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, SWITCH, True)
+        setattr(namespace, self.dest, True if self.nargs == 0 else values)
         swap.follow_flags("parser", namespace)
 
 
-def define(parser: argparse.ArgumentParser, action: Any = "store_true", **switch: Any) -> None:
-    """Adds the flags, which by themselves only store their values."""
+def define(parser: argparse.ArgumentParser, follow: bool = False) -> None:
+    """Adds the flags. Unless layers are to `follow` them, they only store their values."""
     group = parser.add_argument_group("ep_layers")
+    switch: dict[str, Any] = {"action": "store_true"}
+    if follow:
+        switch = {"action": _Followed, "nargs": 0}
     group.add_argument(
         flag_name(SWITCH),
-        action=action,
+        default=False,
         help="Move the tokens of every MoE layer with ep_layers.",
         **switch,
     )
+    group.add_argument(
+        flag_name(field_name("fused_experts")),
+        default=None,
+        help="Also run the experts with ep_layers, on Megatron's own parameters.",
+        **switch,
+    )
+    group.add_argument(
+        flag_name(field_name("redundant_experts")),
+        action=_Followed if follow else "store",
+        help="Give each rank this many slots for other ranks' busy experts. It implies the above.",
+        **_conversion("redundant_experts", int),
+    )
+    group.add_argument(
+        flag_name(field_name("expert_sms")),
+        help="The most SMs that the fused experts occupy.",
+        **_conversion("expert_sms", int),
+    )
     for name, kind in option_types().items():
-        group.add_argument(
-            flag_name(field_name(name)),
-            help=f"The `{name}` option of ep_layers.Dispatcher.",
-            **_conversion(name, kind),
-        )
+        if name not in EXPERT_OPTIONS:
+            group.add_argument(
+                flag_name(field_name(name)),
+                help=f"The `{name}` option of ep_layers.Dispatcher.",
+                **_conversion(name, kind),
+            )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Adds `--moe-ep-layers` and one `--moe-ep-layers-*` flag for each Dispatcher option.
+    """Adds `--moe-ep-layers` and one `--moe-ep-layers-*` flag for each option of `enable`.
 
-    Once the parser has seen `--moe-ep-layers`, every MoE layer that is built uses ep_layers.
+    Once the parser has seen `--moe-ep-layers`, or a flag that asks for fused or redundant experts,
+    every MoE layer that is built uses ep_layers.
 
     Args:
         parser: The script's parser. If it has the flags already, it is left as it is.
@@ -64,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """
     if parser.get_default(SWITCH) is not None:
         return parser
-    define(parser, _TurnOn, nargs=0, default=False)
+    define(parser, follow=True)
     parse = parser.parse_known_args
 
     # An action sees neither a default of True nor a later command line without the flag.
@@ -94,8 +122,9 @@ else:
 class EPLayersConfig(_Fields):
     """The flags as dataclass fields, to mix into any of Megatron's transformer configs.
 
-    MoE layers built from a config with `moe_ep_layers=True` use ep_layers. Each option of
-    `ep_layers.Dispatcher` is a field `moe_ep_layers_<option>`, where None keeps its default.
+    MoE layers built from a config with `moe_ep_layers=True` use ep_layers. Each option of `enable`
+    is a field `moe_ep_layers_<option>`, where None keeps its default. Asking for fused or redundant
+    experts turns ep_layers on too.
 
     ```
     @dataclasses.dataclass

@@ -22,8 +22,8 @@ _stepping = False
 _on_every_rank = False
 
 
-def watch(dispatcher: Dispatcher) -> None:
-    """Takes note of a Dispatcher that has made its first call."""
+def watch(dispatcher: Dispatcher, more: str) -> None:
+    """Takes note of a Dispatcher that has made its first call. `more` ends the line in the log."""
     global _announced
     _watched[id(dispatcher)] = dispatcher
     if _announced:
@@ -32,7 +32,7 @@ def watch(dispatcher: Dispatcher) -> None:
     summary = (
         f"ep_layers: MoE tokens move by the {dispatcher.transport} transport among "
         f"{dispatcher.num_ranks} ranks, with {dispatcher.num_sms or 0} SMs and a window of "
-        f"{(dispatcher.window_bytes or 0) / 2**20:.1f} MiB"
+        f"{(dispatcher.window_bytes or 0) / 2**20:.1f} MiB{more}"
     )
     if dist.get_rank() == 0:
         print(summary, flush=True)
@@ -58,14 +58,18 @@ def check() -> None:
         _announce_for_others()
     error = None
     try:
-        # The Dispatchers of one group share their pending error.
-        for dispatcher in {id(each.group): each for each in _watched.values()}.values():
-            if dispatcher.group in internals.group_ranks():  # or it is an earlier model's
-                dispatcher.check()
+        _check_this_rank()
     except EPError as found:
         error = found
     if error := share_error(_sharing_gradients(), error):
         raise error
+
+
+def _check_this_rank() -> None:
+    # The Dispatchers of one group share their pending error.
+    for dispatcher in {id(each.group): each for each in _watched.values()}.values():
+        if dispatcher.group in internals.group_ranks():  # or it is an earlier model's
+            dispatcher.check()
 
 
 def _sharing_gradients() -> list[dist.ProcessGroup]:
@@ -122,3 +126,24 @@ def check_before_optimizer_steps() -> None:
         graphs = importlib.import_module("megatron.core.optimizer.optimizer_cuda_graph")
         wrapper = graphs.OptimizerCudaGraphWrapper
         wrapper.__call__ = _checked(wrapper.__call__)
+
+
+@functools.cache
+def check_before_rejections() -> None:
+    """A failed transfer gives NaN, on which Megatron would stop before any optimizer steps."""
+    from megatron.core.rerun_state_machine import RerunStateMachine
+
+    validate = RerunStateMachine.validate_result
+
+    @functools.wraps(validate)
+    def validate_and_explain(
+        machine: Any, result: Any, rejection_func: Callable[[Any], bool], *args: Any, **kwargs: Any
+    ) -> None:
+        def rejects(value: Any) -> bool:
+            if rejected := rejection_func(value):
+                _check_this_rank()
+            return rejected
+
+        validate(machine, result, rejects, *args, **kwargs)
+
+    RerunStateMachine.validate_result = validate_and_explain

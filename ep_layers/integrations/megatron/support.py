@@ -3,12 +3,14 @@
 import functools
 import importlib
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
 
 from ep_layers.errors import EPError, InvalidInput
-from ep_layers.integrations.megatron.options import field_name, flag_name
+from ep_layers.integrations.megatron.options import field_name, flag_name, fused_flag
+from ep_layers.validation import check_flag, check_size
 
 TESTED_VERSIONS = ("0.16.1", "0.21.0")
 
@@ -30,6 +32,7 @@ _SEAMS = {
     "transformer.moe.moe_layer": ["BaseMoELayer", "MoELayer", *STOCK_DISPATCHERS],
     "transformer.moe.token_dispatcher": [f"MoETokenDispatcher.{stage}" for stage in STAGES],
     "transformer.moe.moe_utils": ["get_align_size_for_quantization", "get_capacity"],
+    "transformer.moe.experts": ["SequentialMLP", "TEGroupedMLP"],
     "transformer.moe.router": ["TopKRouter"],
     "transformer.moe.shared_experts": [
         "SharedExpertMLP.pre_forward_comm",
@@ -39,6 +42,7 @@ _SEAMS = {
         "SharedExpertMLP.get_output",
     ],
     "optimizer.optimizer": ["MegatronOptimizer.step"],
+    "rerun_state_machine": ["RerunStateMachine.validate_result"],
 }
 
 _OTHER_BACKEND = "it belongs to the HybridEP and NCCL EP back ends"
@@ -56,6 +60,37 @@ _REFUSED = {
     "moe_ep_invariant_combine": (False, _OTHER_ORDER),
     "batch_invariant_mode": (False, _OTHER_ORDER),
 }
+
+_NOT_QUANTIZED = "its experts do not quantize"
+_NOT_DELAYED = "its experts compute their weight gradients in their own backward pass"
+_OTHER_LAYOUT = "it reads a plain matrix for each expert, with the gate's rows first"
+_NOT_OFFLOADED = "its experts keep their activations on the GPU"
+# The same, for fused experts.
+_REFUSED_IF_FUSED = {
+    "fp8": (None, _NOT_QUANTIZED),
+    "fp4": (None, _NOT_QUANTIZED),
+    "quant_recipe": (None, _NOT_QUANTIZED),
+    "use_kitchen": (False, _NOT_QUANTIZED),
+    "delay_wgrad_compute": (False, _NOT_DELAYED),
+    "overlap_dispatch_backward_with_experts_wgrad": (False, _NOT_DELAYED),
+    "moe_single_grouped_weight": (False, _OTHER_LAYOUT),
+    "moe_single_grouped_bias": (False, _OTHER_LAYOUT),
+    "moe_mlp_glu_interleave_size": (None, _OTHER_LAYOUT),
+    "expert_gtp_weight_remat_size": (1, _OTHER_LAYOUT),
+    "moe_apply_probs_on_input": (False, "it applies a route's weight after the activation"),
+    "activation_func_tanh_clamp_scale": (None, "it has no soft clamp"),
+    "cpu_offloading": (False, _NOT_OFFLOADED),
+}
+# Where a field's flag has another name.
+_FLAGS = {
+    "fp8": "--fp8-format",
+    "fp4": "--fp4-format",
+    "quant_recipe": "--te-precision-config-file",
+    "use_kitchen": "--kitchen-config-file",
+    "expert_gtp_weight_remat_size": "--expert-tensor-parallel-num-weight-shards",
+    "cpu_offloading": "--cpu-offloading-num-layers",
+}
+_EXPERT_OFFLOADS = {"expert_fc1", "moe_act", "fused_group_mlp"}
 
 
 @functools.cache
@@ -87,8 +122,20 @@ def check_megatron() -> None:
         )
 
 
-def _refuse(setting: str, reason: str, fix: str = "leave one of them out") -> InvalidInput:
-    return InvalidInput(f"--moe-ep-layers cannot be used with {setting}: {reason}; {fix}")
+def refusal(
+    ours: str, setting: str, reason: str, fix: str = "leave one of them out"
+) -> InvalidInput:
+    return InvalidInput(f"{ours} cannot be used with {setting}: {reason}; {fix}")
+
+
+_refuse = functools.partial(refusal, "--moe-ep-layers")
+
+
+def _require_off(ours: str, config: Any, fields: Mapping[str, tuple[object, str]]) -> None:
+    """For Megatron, False leaves off a setting whose default is None."""
+    for field, (off, reason) in fields.items():
+        if (getattr(config, field, off) or off) != off:
+            raise refusal(ours, _FLAGS.get(field, flag_name(field)), reason)
 
 
 def _graphs_whole_layer(config: Any) -> bool:
@@ -103,9 +150,7 @@ def _graphs_whole_layer(config: Any) -> bool:
 
 def check_settings(config: Any, options: dict[str, Any]) -> None:
     """Raises InvalidInput, naming the flag, for a setting that cannot work."""
-    for field, (off, reason) in _REFUSED.items():
-        if getattr(config, field, off) != off:
-            raise _refuse(flag_name(field), reason)
+    _require_off("--moe-ep-layers", config, _REFUSED)
     if config.transformer_impl == "inference_optimized":
         raise _refuse("--transformer-impl inference_optimized", "it brings its own dispatchers")
     if dist.is_initialized() and dist.get_backend() == "fake":
@@ -113,11 +158,35 @@ def check_settings(config: Any, options: dict[str, Any]) -> None:
     if options.get("dequantize") is False:
         setting = f"{flag_name(field_name('dequantize'))} false"
         raise _refuse(setting, "Megatron's experts take no quantized rows")
+    _check_expert_options(options)
+    if fused := fused_flag(options):
+        _check_fused(fused, config)
+    is_static = options.get("max_recv_rows") is not None or options.get("mode") == "low_latency"
+    if fused and is_static:
+        return
     padding = ("moe_pad_expert_input_to_capacity", "moe_pad_experts_for_cuda_graph_inference")
     if _graphs_whole_layer(config) and not any(getattr(config, name, False) for name in padding):
         raise _refuse(
             f"--cuda-graph-impl {config.cuda_graph_impl} over whole MoE layers",
-            "the experts read their token counts on the host",
-            "capture only attn, moe_router and moe_preprocess, or add "
+            "the token counts are read on the host",
+            "capture only attn, moe_router and moe_preprocess, or give both "
+            "--moe-ep-layers-fused-experts and --moe-ep-layers-max-recv-rows, or add "
             "--moe-pad-expert-input-to-capacity",
         )
+
+
+def _check_expert_options(options: dict[str, Any]) -> None:
+    fused, slots = (flag_name(field_name(name)) for name in ("fused_experts", "redundant_experts"))
+    check_flag(fused, options.get("fused_experts", False))
+    num_slots = check_size(slots, options.get("redundant_experts", 0), 0)
+    if num_slots and options.get("fused_experts") is False:
+        raise refusal(slots, "fused_experts=False", "Megatron's experts cannot run lent ones")
+    if "expert_sms" in options and not fused_flag(options):
+        raise InvalidInput(f"{flag_name(field_name('expert_sms'))} needs {fused}; add that too")
+
+
+def _check_fused(ours: str, config: Any) -> None:
+    _require_off(ours, config, _REFUSED_IF_FUSED)
+    offloads = sorted(_EXPERT_OFFLOADS.intersection(config.offload_modules or ()))
+    if config.fine_grained_activation_offloading and offloads:
+        raise refusal(ours, f"--offload-modules {' '.join(offloads)}", _NOT_OFFLOADED)

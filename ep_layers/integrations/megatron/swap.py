@@ -14,19 +14,30 @@ from torch import nn
 
 from ep_layers.errors import EPError, InvalidInput
 from ep_layers.integrations.megatron import monitor, support
-from ep_layers.integrations.megatron.options import SWITCH, option_types, read_options
+from ep_layers.integrations.megatron.options import fused_flag, is_on, option_types, read_options
 
 # The latest parsed arguments, by who parsed them.
 _flags: dict[str, object] = {}
 
 
-def enable(module: nn.Module | Iterable[nn.Module], **dispatcher_options: Any) -> None:
+def enable(
+    module: nn.Module | Iterable[nn.Module],
+    *,
+    fused_experts: bool | None = None,
+    redundant_experts: int | None = None,
+    expert_sms: int | None = None,
+    **dispatcher_options: Any,
+) -> None:
     """Makes every `MoELayer` in `module` move its tokens with ep_layers.
 
     Call this on all ranks of an expert group, before any CUDA graph is captured.
 
     Args:
         module: A model, a bare layer, or the list of a rank's virtual pipeline chunks.
+        fused_experts: Whether ep_layers runs the experts too, on Megatron's own parameters. None
+            means only if there are redundant experts.
+        redundant_experts: The slots on each rank for other ranks' busy experts. None means 0.
+        expert_sms: The most SMs that the fused experts occupy. None means all that are free.
         **dispatcher_options: The options of `ep_layers.Dispatcher`.
 
     Raises:
@@ -36,8 +47,6 @@ def enable(module: nn.Module | Iterable[nn.Module], **dispatcher_options: Any) -
     support.check_megatron()
     from megatron.core.transformer.moe.moe_layer import MoELayer
 
-    from ep_layers.integrations.megatron.token_dispatcher import TokenDispatcher
-
     if unknown := sorted(dispatcher_options.keys() - option_types().keys()):
         raise InvalidInput(f"unknown options {unknown}; choose from {list(option_types())}")
     layers = _find(module, MoELayer)
@@ -46,24 +55,37 @@ def enable(module: nn.Module | Iterable[nn.Module], **dispatcher_options: Any) -
             f"this {type(module).__name__} holds no MoELayer; set num_moe_experts, or skip "
             "enable() on a pipeline stage that has only dense layers"
         )
+    options = {
+        "fused_experts": fused_experts,
+        "redundant_experts": redundant_experts,
+        "expert_sms": expert_sms,
+    }
+    options = {name: value for name, value in options.items() if value is not None}
+    options |= dispatcher_options
     replacements = []
     for layer in layers.values():
-        support.check_settings(layer.config, dispatcher_options)
+        support.check_settings(layer.config, options)
         old = layer.token_dispatcher
         groups = SimpleNamespace(ep=old.ep_group, expt_tp=old.tp_group, tp_ep=old.tp_ep_group)
-        new = TokenDispatcher(
-            layer.num_local_experts,
-            layer.local_expert_indices,
-            layer.config,
-            groups,
-            options=dispatcher_options,
+        new = _builder(options)(
+            layer.num_local_experts, layer.local_expert_indices, layer.config, groups
         )
+        new.use_experts(layer.experts)
         if old.shared_experts is not None:
             new.set_shared_experts(old.shared_experts)
         replacements.append((layer, new))
     for layer, new in replacements:
         layer.token_dispatcher = new
         _finish(layer)
+
+
+def _builder(options: dict[str, Any]) -> Callable[..., Any]:
+    """Takes the arguments of a stock dispatcher, and builds the one that `options` ask for."""
+    from ep_layers.integrations.megatron.fused_dispatcher import FusedDispatcher
+    from ep_layers.integrations.megatron.token_dispatcher import TokenDispatcher
+
+    kind = FusedDispatcher if fused_flag(options) else TokenDispatcher
+    return functools.partial(kind, options=options)
 
 
 def _find(module: nn.Module | Iterable[nn.Module], kind: type) -> dict[str, Any]:
@@ -80,6 +102,7 @@ def _finish(layer: Any) -> None:
     if layer.config.overlap_moe_expert_parallel_comm:
         _keep_schedule_inputs()
     monitor.check_before_optimizer_steps()
+    monitor.check_before_rejections()
 
 
 @functools.cache
@@ -114,7 +137,7 @@ def _sparing(should_free_input: Callable[..., bool]) -> Callable[..., bool]:
 def follow_flags(parsed_by: str, arguments: object) -> None:
     """From now on, builds MoE layers as these parsed arguments say."""
     _flags[parsed_by] = arguments
-    if getattr(arguments, SWITCH):
+    if is_on(arguments):
         watch_construction()
         monitor.expect_on_every_rank()
         monitor.check_before_optimizer_steps()
@@ -123,9 +146,9 @@ def follow_flags(parsed_by: str, arguments: object) -> None:
 
 
 def _requested_options(config: Any) -> dict[str, Any] | None:
-    """The Dispatcher options for layers of this config, or None if ep_layers is off."""
+    """The options for layers of this config, or None if ep_layers is off."""
     sources = [config, *_flags.values()]
-    if not any(getattr(source, SWITCH, False) for source in sources):
+    if not any(map(is_on, sources)):
         return None
     return {name: value for source in sources for name, value in read_options(source).items()}
 
@@ -159,7 +182,7 @@ def watch_construction() -> None:
             construct(layer, config, *args, **kwargs)
             return
         support.check_settings(config, options)
-        with _in_place_of_stock(functools.partial(TokenDispatcher, options=options)):
+        with _in_place_of_stock(_builder(options)):
             construct(layer, config, *args, **kwargs)
         if not isinstance(layer.token_dispatcher, TokenDispatcher):
             raise EPError(
@@ -167,6 +190,7 @@ def watch_construction() -> None:
                 f"{type(layer.token_dispatcher).__name__}, which ep_layers does not know; use "
                 "--moe-token-dispatcher-type alltoall"
             )
+        layer.token_dispatcher.use_experts(layer.experts)
         _finish(layer)
 
     MoELayer.__init__ = construct_with_ours
@@ -197,6 +221,8 @@ def verify(model: nn.Module | Iterable[nn.Module]) -> None:
             f"of their own (on rank {dist.get_rank()}: {missed}); build them as Megatron's "
             "MoELayer does, or leave the flag out"
         )
+    for layer in layers.values():  # wrappers may have changed them since
+        layer.token_dispatcher.use_experts(layer.experts)
 
 
 @functools.cache

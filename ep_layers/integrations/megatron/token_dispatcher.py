@@ -9,6 +9,8 @@ T: tokens on this rank, N: rows for this rank's experts, H: hidden size, K: rout
 
 import functools
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +23,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from ep_layers.dispatcher import Dispatcher, connection_of, dispatch_from, start_dispatch_from
 from ep_layers.errors import InvalidInput
 from ep_layers.integrations.megatron import monitor, routes
-from ep_layers.integrations.megatron.options import field_name, flag_name
+from ep_layers.integrations.megatron.options import EXPERT_OPTIONS, field_name, flag_name
 from ep_layers.transport.caller import Caller
 
 # The fields of Megatron's config that change a layer's result.
@@ -51,12 +53,14 @@ def _flex_num_sms(config: Any) -> int | None:
     return getattr(config, f"moe_{config.moe_flex_dispatcher_backend}_num_sms", None)
 
 
-def _expert_alignment(config: Any) -> int:
-    """Experts copy their rows into padded segments unless the rows arrive that way."""
-    grouped = ("moe_use_grouped_tensor", "use_transformer_engine_op_fuser")
-    if config.fp8 or config.fp4 or any(getattr(config, name, False) for name in grouped):
-        return get_align_size_for_quantization(config)
-    return 1
+@contextmanager
+def named_by_flags(options: dict[str, Any]) -> Iterator[None]:
+    """Puts the flags that were given before the error that a bad option raises."""
+    try:
+        yield
+    except InvalidInput as error:
+        given = [f"{flag_name(field_name(name))} {value}" for name, value in options.items()]
+        raise InvalidInput(f"{' '.join(['--moe-ep-layers', *given])}: {error}") from None
 
 
 def _frees_input_early(config: Any) -> bool:
@@ -78,19 +82,16 @@ def _watch_experts() -> None:
     compute = MoELayer.routed_experts_compute
 
     @functools.wraps(compute)
-    def compute_or_tell(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
+    def compute_with_ours(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(ours := layer.token_dispatcher, TokenDispatcher):
             return compute(layer, *args, **kwargs)
-        except (RuntimeError, MemoryError) as error:
-            if isinstance(layer.token_dispatcher, TokenDispatcher):
-                connection_of(layer.token_dispatcher.dispatcher).group.raise_on_all(error)
-            raise
+        return ours.run_experts(functools.partial(compute, layer), layer.experts, *args, **kwargs)
 
-    MoELayer.routed_experts_compute = compute_or_tell
+    MoELayer.routed_experts_compute = compute_with_ours
 
 
 class TokenDispatcher(MoETokenDispatcher):
-    """Takes the stock dispatchers' arguments, and the options of `ep_layers.Dispatcher`."""
+    """Takes the stock dispatchers' arguments, and the options of `enable`."""
 
     def __init__(
         self,
@@ -110,15 +111,13 @@ class TokenDispatcher(MoETokenDispatcher):
         self.cudagraph_attrs = ["token_indices"]
         self._copies_input = _frees_input_early(config)
 
-        self._options = {"num_sms": _flex_num_sms(config), **options}
-        try:
+        self._options: dict[str, Any] = {"num_sms": _flex_num_sms(config)}
+        self._options |= {name: options[name] for name in options.keys() - EXPERT_OPTIONS.keys()}
+        with named_by_flags(options):
             # The user's alignment is checked before it is merged with the experts'.
             wanted = self._new_dispatcher().expert_alignment
-            self._options["expert_alignment"] = math.lcm(wanted, _expert_alignment(config))
+            self._options["expert_alignment"] = math.lcm(wanted, self._expert_alignment())
             self.dispatcher = self._new_dispatcher()
-        except InvalidInput as error:
-            given = [f"{flag_name(field_name(name))} {value}" for name, value in options.items()]
-            raise InvalidInput(f"{' '.join(['--moe-ep-layers', *given])}: {error}") from None
         self._static: dict[int, tuple[Dispatcher, torch.Tensor]] = {}
         self._started = False
         self._caller = Caller(self.dispatcher.group, self._agreed_options)
@@ -134,6 +133,16 @@ class TokenDispatcher(MoETokenDispatcher):
         self.__dict__.update(state)
         self._caller = Caller(self.dispatcher.group, self._agreed_options)
 
+    def use_experts(self, experts: Any) -> None:
+        """Raises InvalidInput if it cannot serve these experts. Any kind takes rows and counts."""
+
+    def _expert_alignment(self) -> int:
+        """Experts copy their rows into padded segments unless the rows arrive that way."""
+        config, grouped = self.config, ("moe_use_grouped_tensor", "use_transformer_engine_op_fuser")
+        if config.fp8 or config.fp4 or any(getattr(config, name, False) for name in grouped):
+            return get_align_size_for_quantization(config)
+        return 1
+
     def _agreed_options(self) -> dict[str, object]:
         values = {name: getattr(self.config, name, None) for name in _AGREED}
         return {
@@ -145,10 +154,13 @@ class TokenDispatcher(MoETokenDispatcher):
         num_shards = self.config.num_moe_experts * self.tp_size
         return Dispatcher(num_shards, self.tp_ep_group, **self._options | overrides)
 
-    def _static_dispatcher(self, num_tokens: int) -> tuple[Dispatcher, torch.Tensor]:
-        """For drop-and-pad in a CUDA graph: a Dispatcher that never waits, and its counts."""
+    def _dispatcher_for(self, num_tokens: int) -> tuple[Dispatcher, torch.Tensor | None]:
+        """For drop-and-pad in a CUDA graph it is one that never waits, and its counts are known."""
+        config = self.config
+        if not config.moe_pad_expert_input_to_capacity or config.cuda_graph_impl == "none":
+            return self.dispatcher, None
         if num_tokens not in self._static:
-            config, alignment = self.config, self.dispatcher.expert_alignment
+            alignment = self.dispatcher.expert_alignment
             capacity = get_capacity(
                 num_tokens * config.moe_router_topk,
                 config.num_moe_experts,
@@ -163,6 +175,20 @@ class TokenDispatcher(MoETokenDispatcher):
                 torch.full((self.num_local_experts,), rows, device="cpu"),
             )
         return self._static[num_tokens]
+
+    def _take_ids(self) -> torch.Tensor:
+        ids, self.token_indices = self.token_indices, None
+        assert ids is not None, "token_dispatch must follow dispatch_preprocess"
+        return ids
+
+    def _note_dispatch(self, num_tokens: int) -> None:
+        if not self._started:
+            self._started = True
+            monitor.watch(self._dispatcher_for(num_tokens)[0], self._summary())
+
+    def _summary(self) -> str:
+        """What the line in the log says beside the transport."""
+        return ""
 
     def dispatch_preprocess(
         self, tokens: torch.Tensor, routing_map: torch.Tensor, probs: torch.Tensor
@@ -182,12 +208,8 @@ class TokenDispatcher(MoETokenDispatcher):
         self, hidden_states: torch.Tensor, probs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns rows [N, H] grouped by local expert, and their weights [N]."""
-        ids, self.token_indices = self.token_indices, None
-        assert ids is not None, "token_dispatch must follow dispatch_preprocess"
-        dispatcher, counts = self.dispatcher, None
-        if self.config.moe_pad_expert_input_to_capacity and self.config.cuda_graph_impl != "none":
-            dispatcher, counts = self._static_dispatcher(hidden_states.shape[0])
-
+        ids = self._take_ids()
+        dispatcher, counts = self._dispatcher_for(len(hidden_states))
         shared, call = self.shared_experts, self._caller.site()
         if shared is None:
             got = dispatch_from(call, dispatcher, hidden_states, ids, probs)
@@ -196,9 +218,7 @@ class TokenDispatcher(MoETokenDispatcher):
             shared.pre_forward_comm(hidden_states)
             shared.linear_fc1_forward_and_act()
             got = hook()
-        if not self._started:
-            self._started = True
-            monitor.watch(dispatcher)
+        self._note_dispatch(len(hidden_states))
 
         rows, weights = got.tokens, got.weights
         if counts is None:
@@ -220,6 +240,19 @@ class TokenDispatcher(MoETokenDispatcher):
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
         """Adds each expert's row count, on the host. Padding counts: its rows and weights are 0."""
         return hidden_states, self.tokens_per_expert, probs
+
+    def run_experts(
+        self,
+        megatrons: Callable[..., Any],
+        experts: Any,
+        hidden_states: torch.Tensor,
+        probs: torch.Tensor,
+    ) -> Any:
+        """In place of the layer's `routed_experts_compute`, which is `megatrons`."""
+        try:
+            return megatrons(hidden_states, probs)
+        except (RuntimeError, MemoryError) as error:
+            connection_of(self.dispatcher).group.raise_on_all(error)
 
     def combine_preprocess(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return hidden_states

@@ -1,9 +1,13 @@
 """What the comparisons with Megatron's stock all-to-all dispatcher share."""
 
+import contextlib
 import dataclasses
+from unittest import mock
 
 import pytest
+import torch.nn.functional as F
 
+from ep_layers.modules.experts import fused
 from tests.integrations.deep_ep.world import launches
 from tests.integrations.megatron.world import Layout, has_engine, megatron_version, models
 
@@ -18,6 +22,8 @@ class Case:
     steps: int = 1
     engine: bool = False  # needs a GPU and Transformer Engine
     since: tuple = (0, 16)
+    refused: str = ""  # the flag for which fused experts are refused
+    fused_only: bool = False
 
     def skip_unless_possible(self, world):
         if self.engine and not (world.backend != "cpu" and has_engine()):
@@ -26,10 +32,28 @@ class Case:
             pytest.skip(f"needs megatron-core {self.since}")
 
 
+FUSED = {"moe_ep_layers_fused_experts": True}
+
+
 def each(cases):
     """Parametrises over the cases, in an order that sets each layout up once."""
     ordered = sorted(cases, key=lambda case: case.layout)
     return pytest.mark.parametrize("case", ordered, ids=lambda case: case.name)
+
+
+@contextlib.contextmanager
+def fused_experts_run(env, layers):
+    """Megatron's own experts must not run, and on a GPU 16-bit rows must reach our kernels."""
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(mock.patch.object(layer.experts, "forward", None))
+        chosen = stack.enter_context(
+            mock.patch.object(fused, "kernels_for", wraps=fused.kernels_for)
+        )
+        yield
+    config = layers[0].config
+    if env.device.type == "cuda" and config.bf16 and config.activation_func is not F.gelu:
+        assert chosen.called
 
 
 def assert_ours_ran(env, layers, launches_before):
@@ -94,6 +118,8 @@ def forward_backward(env, layer, inputs="plain"):
     x = models.random(*shape, seed=("x", env.rank))
     if inputs == "skewed":  # Every token picks expert 0, with next to no weight elsewhere.
         x += 400 * layer.router.weight[0].detach().float().cpu()
+    if inputs == "large":  # enough to reach an activation's clamp
+        x *= 4
     x = x.to(env.device, config.params_dtype).requires_grad_()
     extra = {}
     if inputs == "padded":

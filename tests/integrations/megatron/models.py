@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from megatron.core import num_microbatches_calculator, parallel_state, tensor_parallel
+from megatron.core import activations, num_microbatches_calculator, parallel_state, tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -92,6 +92,8 @@ def make_config(env, layout, *, ours=False, **settings):
     }
     if "attention_backend" in settings:
         settings["attention_backend"] = AttnBackend[settings["attention_backend"]]
+    if isinstance(name := settings.get("activation_func"), str):
+        settings["activation_func"] = getattr(activations, name)
     if ours:
         defaults["moe_ep_layers"] = True
         defaults |= {f"moe_ep_layers_{name}": value for name, value in our_options(env).items()}
@@ -139,6 +141,21 @@ def randomise(module, seed=0):
             buffer.copy_(random(*buffer.shape, seed=name) * 0.1)
 
 
+@torch.no_grad()
+def settle_routes(model, config):
+    """Lets a token's id decide its routes, so that the rounding of 16 bits cannot change them.
+
+    The first E channels of its embedding name its experts, and the routers mostly read those.
+    """
+    num_experts = config.num_moe_experts
+    for name, parameter in model.named_parameters():
+        if name.endswith("word_embeddings.weight"):
+            chosen = random(len(parameter), num_experts, seed="routes").topk(config.moe_router_topk)
+            parameter.scatter_(1, chosen.indices.to(parameter.device), 16)
+        elif name.endswith(("router.weight", "eh_proj.weight")):
+            parameter.mul_(0.3).diagonal().add_(1)
+
+
 def moe_layers(*modules):
     return [each for module in modules for each in module.modules() if isinstance(each, MoELayer)]
 
@@ -151,7 +168,7 @@ def make_layer(env, config):
     return layer
 
 
-def make_model(env, config, *, distributed_optimizer=False, seed=0):
+def make_model(env, config, *, distributed_optimizer=False, overlap=False, seed=0):
     """Returns this rank's chunks of a GPTModel, wrapped as Megatron's training loop wraps them."""
     engine, num_chunks = uses_engine(env), config.virtual_pipeline_model_parallel_size or 1
     pipeline = parallel_state.get_pipeline_model_parallel_group()
@@ -181,6 +198,8 @@ def make_model(env, config, *, distributed_optimizer=False, seed=0):
         for parameter in model.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         randomise(model, seed)
+        if config.bf16 and not config.fp8:
+            settle_routes(model, config)
         chunks.append(Float16Module(config, model) if config.bf16 else model)
 
     config.finalize_model_grads_func = finalize_model_grads
@@ -189,6 +208,9 @@ def make_model(env, config, *, distributed_optimizer=False, seed=0):
     ddp = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         use_distributed_optimizer=distributed_optimizer,
+        overlap_grad_reduce=overlap,
+        overlap_param_gather=overlap,
+        bucket_size=1 if overlap else None,  # each parameter is gathered only when it is asked for
         delay_wgrad_compute=any(getattr(config, name, False) for name in delays),
     )
     if config.cuda_graph_impl in ("local", "full_iteration"):
@@ -196,7 +218,11 @@ def make_model(env, config, *, distributed_optimizer=False, seed=0):
 
         torch.cuda.synchronize()
         torch.cuda.set_stream(get_shared_capture_stream())
-    return [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
+    chunks = [DistributedDataParallel(config, ddp, chunk) for chunk in chunks]
+    if overlap:
+        (only,) = chunks
+        config.no_sync_func = only.no_sync
+    return chunks
 
 
 def _sequence_parallel_norms(config, engine):

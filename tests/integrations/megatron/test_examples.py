@@ -15,6 +15,7 @@ from tests.integrations.megatron.world import EXAMPLES
 MODELS = {
     "mixtral_8x7b.sh": (32, 32, 4096, 8, 2),
     "qwen3_30b_a3b.sh": (16, 48, 2048, 128, 8),
+    "qwen3_reduced.sh": (4, 2, 2048, 64, 8),
     "deepseek_v3.sh": (1024, 61, 7168, 256, 8),
     "deepseek_v3_reduced.sh": (4, 4, 512, 32, 8),
     "tiny.sh": (4, 2, 256, 8, 2),
@@ -75,6 +76,7 @@ def test_flags_pass_megatrons_parser(env, tmp_path, script):
         config = run.model.transformer
         options = swap._requested_options(config)
         swap.support.check_settings(config, options)
+    assert options.get("fused_experts", False) == (config.fp8 is None)
     names = "num_layers", "hidden_size", "num_moe_experts", "moe_router_topk"
     assert [getattr(config, name) for name in names] == sizes
 

@@ -1,7 +1,8 @@
-"""A bare MoELayer gives the stock all-to-all dispatcher's output and gradients."""
+"""A bare MoELayer gives all-to-all's output and gradients, with Megatron's experts and ours."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from ep_layers.integrations.megatron import enable
 from tests.backends import on
@@ -10,6 +11,7 @@ from tests.integrations.megatron.compare import (
     CAPACITY,
     FLEX,
     FP32,
+    FUSED,
     OVERLAP,
     PADDED,
     SHARED,
@@ -23,6 +25,8 @@ pytestmark = on("cpu peer")
 
 STATIC = {"moe_ep_layers_max_tokens_per_rank": 256, "moe_ep_layers_max_recv_rows": 2200}
 LOW_LATENCY = {"moe_ep_layers_mode": "low_latency", "moe_ep_layers_max_tokens_per_rank": 256}
+BIASES = {"add_bias_linear": True, "bias_dropout_fusion": False}
+CLAMPED = {"activation_func_clamp_value": 7.0, "glu_linear_offset": 1.0}
 
 CASES = [
     Case("ep4", FP32),
@@ -56,6 +60,12 @@ CASES = [
     Case("alignment", ours={"moe_ep_layers_expert_alignment": 8}),
     Case("max_recv_rows", ours=STATIC | {"moe_ep_layers_expert_alignment": 4}),
     Case("low_latency", ours=LOW_LATENCY),
+    Case("biases", BIASES),
+    Case("sequential_biases", BIASES | {"moe_grouped_gemm": False}),
+    Case("squared_relu", {"activation_func": "squared_relu", "gated_linear_unit": False}),
+    Case("clamped_quick_geglu", CLAMPED | {"activation_func": "quick_gelu"}, inputs="large"),
+    Case("gelu", {"activation_func": F.gelu, "gated_linear_unit": False}),
+    Case("clamped_geglu", FP32 | CLAMPED | {"activation_func": F.gelu}, inputs="large"),
     Case("latent", {"moe_latent_size": 128}, engine=True),
     Case("fused_router", {"moe_router_fusion": True}, FLEX, engine=True),
 ]
@@ -75,19 +85,32 @@ def test_layer_matches_stock(env, case):
     compare.assert_ours_ran(env, [layer], before)
     compare.assert_close(ours, stock, compare.tolerance(layer.config))
 
+    before = compare.launches(env)
+    if case.ours:
+        config = models.make_config(env, case.layout, ours=True, **case.both | case.ours | FUSED)
+        layer = models.make_layer(env, config)
+    else:
+        enable(layer, fused_experts=True, **models.our_options(env))
+    with compare.fused_experts_run(env, [layer]):
+        fused = forward_backward(env, layer, case.inputs)
+    compare.assert_ours_ran(env, [layer], before)
+    compare.assert_close(fused, stock, compare.tolerance(layer.config))
 
-def test_fp8_on_the_link_is_close(env):
+
+@pytest.mark.parametrize("fused", [False, True], ids=["dispatcher", "fused"])
+def test_fp8_on_the_link_is_close(env, fused):
     layer = compare.new_layer(env)
     stock = forward_backward(env, layer)
-    enable(layer, quantization="fp8_block128", **models.our_options(env))
+    enable(layer, fused_experts=fused, quantization="fp8_block128", **models.our_options(env))
     errors = compare.assert_close(forward_backward(env, layer), stock, 0.15)
     assert errors["y"] > 1e-2
 
 
-def test_drop_and_pad_has_static_shapes_for_cuda_graphs(env):
+@pytest.mark.parametrize("fused", [False, True], ids=["dispatcher", "fused"])
+def test_drop_and_pad_has_static_shapes_for_cuda_graphs(env, fused):
     layer = compare.new_layer(env, **PADDED)
     stock = forward_backward(env, layer)
-    enable(layer, expert_alignment=16, **models.our_options(env))
+    enable(layer, fused_experts=fused, expert_alignment=16, **models.our_options(env))
     layer.config.cuda_graph_impl = "local"
     ours = forward_backward(env, layer)
     ((dispatcher, _),) = layer.token_dispatcher._static.values()

@@ -34,6 +34,10 @@ def test_the_latest_command_line_decides(env):
         assert is_ours(new_layer(env))
         parser.parse_args([])
         assert not is_ours(new_layer(env))
+        for words in ["--moe-ep-layers-fused-experts"], ["--moe-ep-layers-redundant-experts", "1"]:
+            argparse.ArgumentParser(parents=[parser]).parse_args(words)
+            assert type(new_layer(env).token_dispatcher).__name__ == "FusedDispatcher"
+            parser.parse_args([])
         parser.set_defaults(moe_ep_layers=True)
         parser.parse_args([])
         assert is_ours(new_layer(env))
