@@ -125,10 +125,10 @@ class LayerCall:
         apart: bool | None = None,
     ) -> None:
         """Start to send tokens [T, H] along their routes [T, K]. `apart` defaults to `overlap`."""
-        if not (overlap if apart is None else apart) and self._can_join(tokens):
+        if self._choose_way(tokens, overlap if apart is None else apart):
             # With a node here, the tokens' gradients are summed in the same order as apart.
             sent = tokens.view_as(tokens) if overlap else tokens
-            self._joins, self._chunks = True, [Chunk(sent, topk_idx, topk_weights)]
+            self._chunks = [Chunk(sent, topk_idx, topk_weights)]
             return
         self._gathers = self._can_gather(tokens, topk_idx, topk_weights)
         if (count := self._num_chunks) == 1:
@@ -150,8 +150,7 @@ class LayerCall:
         self.error = error
         no_routes = topk_weights.new_full(topk_weights.shape, -1, dtype=torch.int64)
         self._chunks = [Chunk(token, no_routes, topk_weights)] * self._num_chunks
-        self._joins = not apart and self._can_join(token)
-        if not self._joins:
+        if not self._choose_way(token, apart):
             self._dispatch(self._chunks[0], overlap=True)
         # A refused dispatch gives its inputs no gradient, and DDP would wait for theirs.
         self.addends.append((token.sum() + topk_weights.sum()).to(token.dtype))
@@ -225,10 +224,8 @@ class LayerCall:
             if self._dispatches_left and not connection_of(self._dispatcher).options.static:
                 # The other ranks stop at a dispatch that waits, since it raises.
                 left = 1
-                if lending and self._joins:
-                    left += lending.transfers_left()
-                elif lending:
-                    left += lending.transfers_before_dispatch()
+                if lending:
+                    left += lending.transfers_before_dispatch(self._dispatches_left, self._joins)
             elif lending:
                 left += lending.transfers_left()
             refusal.abandon(self._dispatcher, self._site, self._x, exception, left)
@@ -245,6 +242,13 @@ class LayerCall:
             and all(isinstance(part, Tensor) and part.device == tokens.device for part in routes)
             and experts.can_gather(tokens, routes[0].numel())
         )
+
+    def _choose_way(self, tokens: Tensor, apart: bool) -> bool:
+        """Whether the experts make the transfers."""
+        if self._lending and (apart or self._num_chunks > 1):
+            self._lending.send_ahead(self._experts, tokens.dtype)
+        self._joins = not apart and self._can_join(tokens)
+        return self._joins
 
     def _can_join(self, tokens: Tensor) -> bool:
         experts = self._experts
@@ -340,13 +344,14 @@ class LayerCall:
     def _combine(self, output: ExpertOutput, overlap: bool) -> None:
         self._combines_left -= 1
         if not self._selective:
-            self._combines.append(self._send_back(output, overlap))
-            return
-        saved = SavedTransfer[Tensor](selective_checkpoint.combine_operator)
-        if saved.hook and output.weights is not None:
-            selective_checkpoint.SaveAsCombine.apply(output.rows, output.weights)
-        with selective_checkpoint.unseen():
-            self._combines.append(saved.hook or saved.record(self._send_back(output, overlap)))
+            hook = self._send_back(output, overlap)
+        else:
+            saved = SavedTransfer[Tensor](selective_checkpoint.combine_operator)
+            if saved.hook and output.weights is not None:
+                selective_checkpoint.SaveAsCombine.apply(output.rows, output.weights)
+            with selective_checkpoint.unseen():
+                hook = saved.hook or saved.record(self._send_back(output, overlap))
+        self._combines.append(self._lending.note_combine(hook) if self._lending else hook)
 
     def _send(
         self, dispatcher: Dispatcher, chunk: Chunk, overlap: bool

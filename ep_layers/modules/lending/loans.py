@@ -5,15 +5,20 @@
 
 The slots are ordinary tensors that live from the weights' arrival to their last GEMM. So all layers
 share their memory through the allocator, and calls in flight together cannot disturb each other.
+
+A group's transfers run one at a time. So where other transfers may be started before the experts
+run, and are to hide behind them, the weights travel ahead: just before the call's own rows.
 """
 
 import zlib
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ep_layers.dispatcher import Dispatcher, connection_of
+from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.experts.loan import GradPair
 from ep_layers.modules.experts.matrices import Matrices, shape_of, tensors_of
 from ep_layers.modules.lending.slots import slots_of
@@ -27,6 +32,10 @@ from ep_layers.transport.peer.inflight import current_stream
 from ep_layers.transport.stats import LENDING
 from ep_layers.validation import INDEX_DTYPES, tensor_error
 
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.tensor import DTensor
+
 
 def _lender(connection: Connection) -> Lender:
     transport = connection.connected()
@@ -39,11 +48,46 @@ class PlannedLoan:
 
     def __init__(self, connection: Connection, holdings: Holdings, number: int) -> None:
         self._connection, self._holdings, self._number = connection, holdings, number
-        device = holdings.table.device
-        self._stream = current_stream(device) if device.type == "cuda" else None
+        self._stream = self._current_stream()
         self.has_borrowed = False
+        self._read: Callable[[], Matrices] | None = None  # set if the weights travel ahead
+        self._ahead: tuple[Matrices, torch.cuda.Stream | None] | None = None
 
     def borrow(self, own: Matrices) -> Matrices:
+        if self._ahead is None:
+            return self._borrow(own)
+        (slots, stream), self._ahead = self._ahead, None
+        if (now := self._current_stream()) is not stream and now is not None:
+            for part in slots.flat():  # the wait for the rows has put this stream behind that one
+                if part is not None:
+                    part.record_stream(now)
+        return slots
+
+    def borrow_ahead(self, read: Callable[[], Matrices]) -> None:
+        """Fetch the slots now, for the next `borrow`."""
+        self._read = read
+        with torch.no_grad(), unseen():
+            self._ahead = self._borrow(read()), self._current_stream()
+
+    def precede(self, y: Tensor) -> Tensor:
+        """If the weights went ahead of the dispatch, they go ahead of y's gradient too."""
+
+        def fetch(_: object) -> None:
+            assert self._read is not None
+            try:
+                self.borrow_ahead(self._read)
+            except RuntimeError as error:
+                self._connection.group.raise_on_all(error)
+
+        if self._read is not None and y.grad_fn is not None:
+            y.grad_fn.register_prehook(fetch)
+        return y
+
+    def _current_stream(self) -> torch.cuda.Stream | None:
+        device = self._holdings.table.device
+        return current_stream(device) if device.type == "cuda" else None
+
+    def _borrow(self, own: Matrices) -> Matrices:
         fields = {name: field for name, field in own._asdict().items() if field is not None}
         with unseen():
             slots = self._lend([tensors_of(field) for field in fields.values()])
@@ -68,18 +112,21 @@ class PlannedLoan:
         """This rank's experts have failed, but the other ranks still make every transfer."""
 
         def backward(_: Tensor | None) -> None:
-            self._lend([])
+            if self._ahead is None:
+                self._lend([])
+            self._ahead = None
             self.repay([])()
             self.repay([])()
 
+        self._ahead = None
         self.borrow_nothing()
         if failed_rows.requires_grad:
             failed_rows.register_hook(backward)
 
     def _lend(self, weights: Sequence[Own]) -> list[Tensor]:
-        connection, table = self._connection, self._holdings.table
-        if self._stream is not None and (now := current_stream(table.device)) is not self._stream:
-            table.record_stream(now)
+        connection, now = self._connection, self._current_stream()
+        if now is not self._stream and now is not None:
+            self._holdings.table.record_stream(now)
         began = connection.stats.begin("lend")
         try:
             request = self._request(Operation.LEND, weights)
@@ -110,7 +157,13 @@ class Lending:
         self._dispatcher, self._site, self._num_slots = dispatcher, site, num_slots
         self._num_chunks = num_chunks
         self._loans: list[PlannedLoan] = []
-        self._num_counts = self._num_taken = 0
+        self._num_counts = self._num_taken = self._num_combined = 0
+        self._reader: _Reader | None = None
+
+    def send_ahead(self, experts: nn.Module, dtype: torch.dtype) -> None:
+        """From now on the weights travel ahead, if they can be read outside `experts.forward`."""
+        if isinstance(experts, Experts):
+            self._reader = _Reader(experts, dtype)
 
     def plan(self, x: Tensor, topk_idx: Tensor, refuses: bool) -> tuple[Dispatcher, Tensor]:
         """The Dispatcher and the ids with which to send the next chunk's tokens `x`.
@@ -140,6 +193,8 @@ class Lending:
                 stats.end(LENDING, began)
             holdings = Holdings(table[planner.own_node], planner.num_local)
         self._loans.append(PlannedLoan(connection, holdings, number))
+        if self._reader is not None:
+            self._loans[-1].borrow_ahead(self._reader)
         return slots.dispatcher, counted.segments if is_usable else topk_idx
 
     def take(self) -> PlannedLoan:
@@ -147,15 +202,40 @@ class Lending:
         self._num_taken += 1
         return self._loans[self._num_taken - 1]
 
+    def note_combine(self, hook: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """The hook of the next chunk's combine, with what its backward pass needs."""
+        loan, self._num_combined = self._loans[self._num_combined], self._num_combined + 1
+        return lambda: loan.precede(hook())
+
     def transfers_left(self) -> int:
         """Of the forward pass, besides the dispatches and combines."""
         num_made = self._num_counts + sum(loan.has_borrowed for loan in self._loans)
         return 2 * self._num_chunks - num_made
 
-    def transfers_before_dispatch(self) -> int:
+    def transfers_before_dispatch(self, dispatches_left: int, joins: bool) -> int:
         """Those of them that come before the next dispatch."""
-        is_counted = self._num_counts > len(self._loans)
-        return (not is_counted) + sum(not n.has_borrowed for n in self._loans[: self._num_taken])
+        later = dispatches_left - 1
+        lends_later = later if joins or self._reader else self._num_chunks - self._num_taken
+        return self.transfers_left() - later - lends_later
+
+
+class _Reader:
+    """Gives the experts' tensors outside their `forward`: in both passes, those of the first."""
+
+    def __init__(self, experts: Experts, dtype: torch.dtype) -> None:
+        self._experts, self._dtype = experts, dtype
+        self._own: Matrices | None = None
+
+    def __call__(self) -> Matrices:
+        is_sharded = self._experts.fully_sharded
+        if is_sharded:  # FSDP2 gathers into the same storage each time
+            cast("FSDPModule", self._experts).unshard()
+        if self._own is None:
+            self._own = self._experts.matrices()
+            if is_sharded:
+                wholes = cast("Sequence[DTensor]", self._own)
+                self._own = Matrices(*[t if t is None else t.to_local() for t in wholes])
+        return self._own.for_rows(self._dtype)
 
 
 def _record(connection: Connection, x: Tensor, ids: Tensor, is_usable: bool) -> None:

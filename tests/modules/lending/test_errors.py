@@ -13,7 +13,9 @@ from tests.modules.cases import Scaling
 from tests.modules.lending.skewed import Skewed, eager_to_lend
 
 STATIC = {"max_tokens_per_rank": 40, "max_recv_rows": 200}
-SHAPES = pytest.mark.parametrize("options", [{}, STATIC], ids=["dynamic", "static"])
+SHAPES = pytest.mark.parametrize(
+    "options", [{}, STATIC, STATIC | {"num_chunks": 2}], ids=["dynamic", "static", "chunks"]
+)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import ep_layers as ep
 from ep_layers import kernels
 from ep_layers.modules.lending import rule
 from ep_layers.modules.lending.loans import PlannedLoan
+from ep_layers.transport.stats import TransferStats
 from tests.backends import AT_2X2, on_ranks, on_rows, row
 from tests.modules.cases import poison, saving
 from tests.modules.lending.skewed import TOP_K, Skewed, eager_to_lend, never_waiting
@@ -101,20 +102,39 @@ def test_two_layers_in_flight_keep_no_slots(env):
     first = Skewed(env, **BF16)
     second = Skewed(env, {"dispatcher": first.layer.dispatcher}, seed=1, **BF16)
     trials, slots, borrow = [first, second], [], PlannedLoan.borrow
+    order, begin = [], TransferStats.begin
+
+    def noted(stats, name):
+        order.extend([name] * (not name.endswith(".wait")))
+        return begin(stats, name)
 
     def watched(loan, own):
+        order.append("experts")
         borrowed = borrow(loan, own)
         slots.append(weakref.ref(borrowed.up.untyped_storage()))
         return borrowed
 
     inputs = [trial.device_inputs(step) for step, trial in enumerate(trials)]
-    with eager_to_lend(), mock.patch.object(PlannedLoan, "borrow", watched):
+    with (
+        eager_to_lend(),
+        mock.patch.object(PlannedLoan, "borrow", watched),
+        mock.patch.object(TransferStats, "begin", noted),
+    ):
         started = [t.layer.start(i["x"], i["ids"]) for t, i in zip(trials, inputs, strict=True)]
         running = [run_experts() for run_experts in started]
         outputs = [finish() for finish in running]
         ep.check(first.layer)
         assert [ref() for ref in slots] == [None] * 2
         torch.autograd.backward(outputs, [each["grad"] for each in inputs])
+    # No experts wait for weights behind a transfer that they are meant to hide.
+    returns = ["experts", "dispatch_backward.start", "repay.start", "repay.start"]
+    assert order[:18] == [
+        *["plan_loans", "lend", "dispatch.start"] * 2,
+        *["experts", "combine.start"] * 2,
+        *["lend", "combine_backward.start"] * 2,
+        *returns,
+    ]
+    assert order.count("lend") == 4
     for step, trial in enumerate(trials):
         trial.compare(step, inputs[step], outputs[step])
         trial.assert_relieved()
@@ -196,6 +216,8 @@ def test_ddp_and_fsdp_see_whole_gradients(env, wrapper):
     lending = (("redundant_experts", 2),)
     for case in [
         setups.Case(wrapper, 2, options=lending),
+        setups.Case(wrapper, 2, bfloat16=True, options=(*lending, ("num_chunks", 2))),
+        setups.Case(wrapper, 2, staged=True, options=lending),
         setups.Case(wrapper, 4, no_sync=True, reentrant=False, staged=True, options=lending),
     ]:
         model = setups.build(env, case)
@@ -203,7 +225,7 @@ def test_ddp_and_fsdp_see_whole_gradients(env, wrapper):
             setups.accumulate(env, model, case)
         setups.verify(model, case)
         stats = env.gather(ep.router_stats(model))
-        for name in stats[0]:
+        for name in stats[0] if not case.bfloat16 else ():  # there, tokens go to all experts
             routed = sum(each[name]["tokens_per_expert"] for each in stats[: case.ep_size])
             computed = [each[name]["rows_computed"] for each in stats[: case.ep_size]]
             assert computed != routed.view(case.ep_size, -1).sum(1).tolist()
