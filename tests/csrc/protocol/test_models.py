@@ -13,7 +13,7 @@ from tests.programs import ROOT
 
 HERE = Path(__file__).parent
 # Enough for a header slot of normal mode, and two slots of low-latency mode, to be used again.
-OPERATIONS = {"normal": 5, "low_latency": 6, "crossing": 2}
+OPERATIONS = {"normal": 5, "low_latency": 6, "crossing": 2, "groups": 2, "joins": 1}
 MODES = ["normal", "low_latency"]
 DEADLOCK = "invalid end state"
 
@@ -71,6 +71,36 @@ MUTANTS = {
     "no_stall_is_posted": Mutant("crossing", "is_stalled(c) && is_news(c)", "false", DEADLOCK),
     "their_order_is_ignored": Mutant("crossing", "&& lacks_mine(c)", "", "false_alarm"),
     "own_order_is_ignored": Mutant("crossing", "&& lacks_theirs(c)", "", "false_alarm"),
+    "group_flag_before_its_rows": Mutant(
+        "groups",
+        "write_group(g); signal_group(g)",
+        "signal_group(g); write_group(g)",
+        "rows_not_ready",
+    ),
+    "last_group_stands_for_all": Mutant("groups", "all_have_sent(0) && ", "", "rows_not_ready"),
+    "group_flag_of_an_earlier_operation": Mutant(
+        "groups", "me, writer) >= s ||", "me, writer) > 0 ||", "rows_not_ready"
+    ),
+    "waits_for_a_group_flag": Mutant(
+        "groups", "wait_for_all(data", "group_flag(0, me, next) >= s; wait_for_all(data", DEADLOCK
+    ),
+    "gemm_starts_before_the_peers_have_sent": Mutant(
+        "joins", "draw(DISPATCH)", "allow_next_kernel(DISPATCH); draw(DISPATCH)", DEADLOCK
+    ),
+    "no_landed_flags_at_close": Mutant(
+        "joins", "mine.landed = up_to(GROUPS - 1)", "skip", DEADLOCK
+    ),
+    "first_block_to_end_sets_landed_flags": Mutant(
+        "joins", ":: has_ended(DISPATCH) ->", ":: true ->", "rows_not_ready"
+    ),
+    "tile_waits_for_its_own_group_alone": Mutant(
+        "joins", "mine.landed, up_to(task)", "mine.landed, 1 << task", "rows_not_ready"
+    ),
+    "all_blocks_outlive_the_dispatch": Mutant("joins", "block != 0 ||", "", DEADLOCK),
+    "no_block_outlives_the_dispatch": Mutant("joins", "block != 0", "true", "dispatch_still_runs"),
+    "first_cluster_yields": Mutant("joins", ":: !stays", ":: true", DEADLOCK),
+    "no_wait_for_finished_rows": Mutant("joins", "&& is_finished(task)", "", "results_not_ready"),
+    "sums_while_the_gemm_runs": Mutant("joins", "&& has_ended(DOWN)", "", "memory_in_use"),
 }
 
 
@@ -119,6 +149,15 @@ def test_reads_see_their_own_operation_and_no_rank_is_stuck(search, model, num_f
     _assert_complete_and_clean(report)
     if num_faults:
         assert re.search(r"unreached in proctype rank\s+\(0 of", report), report
+
+
+@pytest.mark.parametrize("num_faults", [0, 1])
+@pytest.mark.parametrize("model", ["groups", "joins"])
+def test_rows_that_are_read_early_have_been_written_and_nothing_is_stuck(search, model, num_faults):
+    report = search(model, _source(model), num_faults)
+    _assert_complete_and_clean(report)
+    if num_faults:
+        assert set(re.findall(r"\((\d+) of \d+ states\)", report)) == {"0"}, report  # unreached
 
 
 def test_calls_that_cross_are_found_and_no_others(search):
