@@ -11,9 +11,9 @@ without lending. The memory is what the busiest rank keeps for the backward pass
 import argparse
 
 import torch
-import torch.distributed as dist
 from node_in_miniature import (
     NUM_EXPERTS,
+    from_all,
     layer_step,
     main,
     medians,
@@ -39,12 +39,6 @@ def routings(job, args):
         yield f"Recorded call {number}", (x.requires_grad_(), ids, weights.requires_grad_())
 
 
-def gather(job, value):
-    values = [None] * job.size
-    dist.all_gather_object(values, value, group=job.host_group)
-    return values
-
-
 def observe(job, layer, inputs):
     """A step's results, the busiest rank's rows ÷ the mean, the bytes kept, and the bytes lent."""
     ep.router_stats(layer)
@@ -54,9 +48,9 @@ def observe(job, layer, inputs):
     kept = torch.cuda.memory_allocated() - before - y.nbytes
     leaves = [inputs[0], inputs[2], *layer.experts.parameters()]
     results = y.detach(), *torch.autograd.grad(y, leaves, inputs[0].detach())
-    rows = gather(job, int(ep.router_stats(layer)[""]["rows_computed"]))
+    rows = from_all(int(ep.router_stats(layer)[""]["rows_computed"]))
     lent = layer.dispatcher.stats().get("lending", {}).get("nvlink_bytes", 0)
-    return results, max(rows) * job.size / sum(rows), max(gather(job, kept)), sum(gather(job, lent))
+    return results, max(rows) * job.size / sum(rows), max(from_all(kept)), sum(from_all(lent))
 
 
 def measure(job, args):
@@ -70,7 +64,7 @@ def measure(job, args):
             found, *seen[name, slots] = observe(job, layer, inputs)
             results.append(found)
         check_close(name, *reversed(results), "redundant_experts=0")
-    times = medians(job, steps, args.rounds)
+    times = medians(steps, args.rounds)
     ep.check(layers[0])
     job.say("Routing,Slots,Busiest rank ÷ mean,Step (ms),Time,Memory,Lent by all ranks (MB)")
     for (name, slots), (load, kept, lent) in seen.items():

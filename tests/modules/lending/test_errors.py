@@ -9,7 +9,7 @@ import torch
 import ep_layers as ep
 from ep_layers.modules.experts.eager import EagerSegments
 from tests.backends import on_ranks
-from tests.modules.cases import Scaling
+from tests.modules.cases import Scaling, poison
 from tests.modules.lending.skewed import Skewed, eager_to_lend
 
 STATIC = {"max_tokens_per_rank": 40, "max_recv_rows": 200}
@@ -55,6 +55,21 @@ def test_bad_arguments(env, options):
         words = rf"rank 1 routes token 0 to expert {bad}, but there are 6 experts; use 0 to 5"
         fail(trial, ep.InvalidInput, words, lambda x, ids, b=bad: layer(x, ids * 0 + env.rank * b))
     fail(trial, ep.InvalidInput, "rank 1.*hidden_size", lambda x, ids: layer(x[:, env.rank :], ids))
+
+
+@on_ranks(2, "cpu peer")
+def test_slots_that_a_failed_dispatch_left_empty_repay_nothing(env):
+    trial = Skewed(env, STATIC, torch.bfloat16, tokens=(40, 9))
+    trial.run()
+    trial.layer.zero_grad()
+    inputs = trial.device_inputs()
+    inputs["ids"][0, 0] = 6
+    y = trial.layer(inputs["x"], inputs["ids"])
+    poison(env.device)
+    y.backward(inputs["grad"])
+    with pytest.raises(ep.InvalidInput, match="expert 6"):
+        ep.check(trial.layer)
+    assert not any(weight.grad.any() for weight in trial.layer.experts.parameters())
 
 
 @on_ranks(2, "cpu peer")
