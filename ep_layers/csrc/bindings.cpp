@@ -68,8 +68,8 @@ using ForwardingFields = std::tuple<PlanFields, ForwardingStep, Address, Address
 using WeightGradFields = std::tuple<PlanFields, int, int, Address, Address, Address, Address>;
 using GemmFields =
     std::tuple<Address, Address, Address, Address, Address, Address, int, int, int, int, int,
-               Address, Address, Address, Address, Address, bool, int, bool, bool, int, Address,
-               Address, Address, int, Address, Address, int, float, int>;
+               Address, Address, Address, Address, Address, bool, int, bool, int, Address, Address,
+               Address, int, Address, Address, int, float, int>;
 using LentPartFields = std::tuple<Address, Address, Address, int64_t, int64_t, int>;
 using LendingFields =
     std::tuple<bool, Address, int, int, Address, std::vector<LentPartFields>, int>;
@@ -199,8 +199,8 @@ void combine_weight_grad(Launcher& launcher, const WeightGradFields& fields, Add
 void launch_gemm(int gemm, bool is_half, const GemmFields& fields, int num_sms, int cluster_size,
                  int device, Address stream) {
   const auto& [a, row_index, b, out, offsets, counter, num_experts, num_rows, a_columns, width,
-               activation, pre, grad_pre, bias, weights, shares, accumulates, longest, skips_empty,
-               is_wide, first_segment, table, thin_a, thin_b, rank, landed, finished, num_yielding,
+               activation, pre, grad_pre, bias, weights, shares, accumulates, longest, is_wide,
+               first_segment, table, thin_a, thin_b, rank, landed, finished, num_yielding,
                yields_from, max_delay_ns] = fields;
   experts::launch_gemm(static_cast<experts::Gemm>(gemm), is_half,
                        {at<void>(a),
@@ -221,7 +221,6 @@ void launch_gemm(int gemm, bool is_half, const GemmFields& fields, int num_sms, 
                         at<float>(shares),
                         accumulates,
                         longest,
-                        skips_empty,
                         is_wide,
                         first_segment,
                         at<int64_t>(table),

@@ -145,7 +145,6 @@ class GemmArgs(NamedTuple):
     shares: int
     accumulates: bool
     longest: int
-    skips_empty: bool
     is_wide: bool
     first_segment: int
     table: int

@@ -13,7 +13,7 @@ import ep_layers as ep
 from ep_layers.kernels.experts import portable
 from ep_layers.modules.experts import weight_grads
 from ep_layers.transport.group import routing_recorder
-from tests.modules.experts.foreign import Foreign, check_unrounded_sums
+from tests.modules.experts.foreign import Foreign, check_failed_dispatch, check_unrounded_sums
 from tests.modules.experts.gathering import check_gather
 from tests.modules.experts.problems import (
     ACTIVATIONS,
@@ -76,6 +76,7 @@ def check_foreign():
     with mock.patch.object(weight_grads, "_LONG_SEGMENT", 4):
         Foreign(*small, buffers=torch.float32, slots=3, **ON_CPU).check("portable")
     Foreign(*small, buffers=torch.float32, ranks=(8, 8), gathers=True, **ON_CPU).check("portable")
+    check_failed_dispatch(**ON_CPU)
     check_unrounded_sums(fused=True, **ON_CPU)
 
 

@@ -58,9 +58,11 @@ struct Problem {
   float* shares;         // [ceil(I / 256), N], whose sum is the gradient of `weights`
   bool accumulates;      // a weight gradient is added to `out`
   int longest;           // a weight gradient leaves out the experts that have more rows than this
-  bool skips_empty;      // and, rather than write zeros, those that have none
   bool is_wide;          // its `out` is float32
-  int first_segment;     // its expert e has the rows of segment first_segment + e
+  // Its expert e has the rows of segment first_segment + e. Unless this is 0, the experts are a
+  // loan's slots, of which the unused get no zeros. But all do if no segment has rows, as after a
+  // failed dispatch: the empty slots may then be in use.
+  int first_segment;
 
   const int64_t* table;  // [E] or null: for `b`, or in a weight gradient for `out`
 

@@ -137,9 +137,10 @@ class Schedule {
     end_ = problem_.offsets[first + expert];
     const int length = end_ - start_;
     if (kIsWeightGrad<kGemm>) {
-      const int count = first + num_experts;
-      const bool is_long = length / 2 > problem_.offsets[count - 1] / count;
-      const bool is_left_out = length > problem_.longest || (length == 0 && problem_.skips_empty);
+      const int count = first + num_experts, total = problem_.offsets[count - 1];
+      const bool is_long = length / 2 > total / count;
+      const bool skips_empty = problem_.accumulates || (first > 0 && total > 0);
+      const bool is_left_out = length > problem_.longest || (length == 0 && skips_empty);
       if (is_long == (position < num_experts) && !is_left_out) {
         row_tiles_ = ceil_div(problem_.a_columns, tile_rows());
       }

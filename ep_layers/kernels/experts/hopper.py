@@ -61,7 +61,6 @@ def launch(problem: Problem, schedule: Schedule) -> None:
         shares=_address(problem.shares),
         accumulates=problem.accumulates,
         longest=problem.longest,
-        skips_empty=problem.skips_empty,
         is_wide=out is not None and out.dtype == torch.float32,
         first_segment=segments.start if segments else 0,
         table=_address(problem.table),

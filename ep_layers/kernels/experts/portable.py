@@ -74,7 +74,6 @@ def launch(problem: Problem, schedule: Schedule) -> None:
         kernel = portable_gemms.weight_grad_kernel
         arguments.update(
             first_segment=segments.start,
-            shortest=int(problem.skips_empty),
             longest=problem.longest,
             ACCUMULATES=problem.accumulates,
         )

@@ -252,7 +252,7 @@ def rows_kernel(
 
 
 @triton.jit(
-    do_not_specialize=["num_experts", "a_columns", "width", "first_segment", "shortest", "longest"],
+    do_not_specialize=["num_experts", "a_columns", "width", "first_segment", "longest"],
     do_not_specialize_on_alignment=["offsets"],
 )
 def weight_grad_kernel(
@@ -267,7 +267,6 @@ def weight_grad_kernel(
     width,
     table,
     first_segment,
-    shortest,
     longest,
     GEMM: tl.constexpr,
     ACCUMULATES: tl.constexpr,
@@ -279,6 +278,8 @@ def weight_grad_kernel(
     height, width = _aligned(a_columns), _aligned(width)
     row_tiles, column_tiles = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
     per_expert = row_tiles * column_tiles
+    has_rows = tl.load(offsets + first_segment + num_experts - 1) > 0
+    shortest = ((first_segment > 0) & has_rows).to(tl.int32) | (1 if ACCUMULATES else 0)
     number = _draw(counter, num_experts * per_expert)
     while number < num_experts * per_expert:
         expert = number // per_expert

@@ -44,7 +44,6 @@ class Problem(NamedTuple):
     shares: Tensor | None = None
     accumulates: bool = False
     longest: int = MAX_ROWS
-    skips_empty: bool = False
     segments: range | None = None  # those that a weight gradient covers, unless it is all
     table: Tensor | None = None
     thin: Thin | None = None

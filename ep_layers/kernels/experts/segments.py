@@ -142,7 +142,8 @@ class Segments:
         """left [N, out], right [N, in] -> `out` [n, out, in], which may be float32.
 
         Only one of the two may be gathered. The n segments begin with `first_segment`. Those with
-        more than `longest` rows are not written, nor are empty ones unless the first is 0.
+        more than `longest` rows are not written. Unless the first is 0, neither are empty ones,
+        as long as some segment has rows.
         """
         if isinstance(out, Stack) and not out.is_packed:
             whole = out.joined().clone(memory_format=torch.contiguous_format)
@@ -159,7 +160,6 @@ class Segments:
                 *(gemm, *a, b, lowest, b.shape[1]),
                 accumulates=accumulates,
                 longest=longest,
-                skips_empty=accumulates or first_segment > 0,
                 segments=range(first_segment, first_segment + out.shape[0]),
                 table=table,
             )

@@ -8,7 +8,8 @@ from torch import Tensor
 from ep_layers.modules.experts.matrices import Matrices
 
 # For one field: the tensors that hold this rank's gradient, in the experts' order, and the slots'
-# gradient [n, ...] in the same dtype. A slot with no rows may be unwritten.
+# gradient [n, ...] in the same dtype. A slot with no rows may be unwritten, but if no segment has
+# rows, as after a failed dispatch, all are zero.
 GradPair = tuple[Sequence[Tensor], Tensor]
 
 

@@ -80,7 +80,8 @@ class WeightGrads:
         if self._loan is not None:
             assert out is not None
             shape = len(self._segments.offsets) - self._num_own, *out.shape[1:]
-            slots = self._slots[name] = left.values.new_empty(shape, dtype=out.dtype)
+            new = left.values.new_empty if left.values.shape[0] else left.values.new_zeros
+            slots = self._slots[name] = new(shape, dtype=out.dtype)
             self._jobs.append(_Job(name, left, right, slots, False, self._num_own))
 
     def put(self, name: str, grad: Tensor) -> None:

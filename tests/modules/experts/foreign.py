@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 
@@ -220,3 +221,17 @@ def check_unrounded_sums(fused, counts=(33, 0, 20), **options):
     # Only `down` is judged: its factors, the gradient and the hidden rows, are exact.
     have, exact = problem.run(fused)["down"], problem.exact()["down"]
     assert torch.equal(have, exact) and not torch.equal(exact.to(problem.dtype).double(), exact)
+
+
+def check_failed_dispatch(**options):
+    """It leaves every segment empty, also of slots that are in use and so will be repaid."""
+    for spare in 0, 3:
+        problem = Foreign([0] * 4, 24, 8, slots=2, spare=spare, **options)
+        with mock.patch.object(torch.Tensor, "new_empty", _new_nans):
+            problem.step(fused=True)
+        assert [slots.any().item() for slots in problem.loan.repaid] == [False, False]
+
+
+def _new_nans(like, *shape, **options):
+    values = like.new_zeros(*shape, **options)
+    return values.fill_(torch.nan) if values.is_floating_point() else values

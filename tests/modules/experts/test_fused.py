@@ -6,7 +6,7 @@ import torch
 import ep_layers as ep
 from ep_layers.modules.experts.matrices import Parts
 from tests.backends import skip_unless_gpu_has
-from tests.modules.experts.foreign import Foreign, check_unrounded_sums
+from tests.modules.experts.foreign import Foreign, check_failed_dispatch, check_unrounded_sums
 from tests.modules.experts.gathering import check_gather
 from tests.modules.experts.problems import (
     Problem,
@@ -274,6 +274,10 @@ def test_foreign_buffers_get_unrounded_sums(kernels):
     for gathers in False, True:
         check_unrounded_sums(True, gathers=gathers)
     check_unrounded_sums(False)
+
+
+def test_foreign_slots_get_zeros_after_a_failed_dispatch(kernels):
+    check_failed_dispatch()
 
 
 def test_foreign_buffers_take_a_segment_that_is_too_long_for_one_block(kernels):
