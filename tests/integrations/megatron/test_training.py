@@ -17,6 +17,7 @@ import torch
 
 from ep_layers.tools.launch.gpu_sharing import mps_server
 from tests.integrations.megatron.world import EXAMPLES, has_engine
+from tests.programs import ROOT
 
 ON_GPU = torch.cuda.is_available()
 STEPS, SAVED_STEP, RESUMED_STEPS = (100, 50, 5) if ON_GPU else (4, 2, 1)
@@ -148,6 +149,22 @@ def test_tiny_resumes_with_the_flag_the_other_way(folder, on_and_off):
         expected = {step: first.loss[step] for step in range(SAVED_STEP + 1, last + 1)}
         print(f"{second.name}: {second.loss}, where the first run had {expected}")
         assert second.loss == pytest.approx(expected, rel=5e-3)
+
+
+@pytest.mark.gpu
+def test_tiny_trains_alike_in_cuda_graphs_with_redundant_experts(folder):
+    """With the flags that the guide shows."""
+    if not has_engine():
+        pytest.skip("needs Transformer Engine")
+    guide = (ROOT / "docs/guides/megatron.md").read_text().replace("\\\n", "")
+    flags = re.search(r"tiny\.sh (--cuda-graph-impl .*)", guide)[1].split()
+    steps = ["--train-iters", 20]
+    on, off = together(
+        tiny(folder, "graphs-on", True, *steps, *flags), tiny(folder, "graphs-off", False, *steps)
+    )
+    print(f"norms {on.norm[1]} and {off.norm[1]}; last losses {on.loss[20]} and {off.loss[20]}")
+    assert "2 redundant experts on each rank" in on.text
+    assert on.loss == pytest.approx(off.loss, rel=0.01)
 
 
 @pytest.mark.gpu
