@@ -1,28 +1,27 @@
-"""Fine-tune a transformers mixture-of-experts model on a text, with FSDP2 and expert parallelism.
+"""Fine-tune a transformers mixture-of-experts model on a text, with TRL and expert parallelism.
 
     torchrun --nproc-per-node 8 examples/finetune.py allenai/OLMoE-1B-7B-0924 \\
-        --data my_text.txt --output tuned/ --ep-size 4
+        --data my_text.txt --output tuned/ --ep-size 4 --lora
 
-Weights and optimizer state are float32, and a GPU computes in bfloat16. Stock transformers loads
-the output.
+What trains is float32, and a GPU computes in bfloat16. Stock transformers or PEFT loads the output.
 """
 
 import math
-import sys
 
 import torch
-import torch.distributed as dist
+from datasets import Dataset
 from job import RunError, main, make_writable_folder, new_parser, number, path
-from torch.distributed.fsdp import MixedPrecisionPolicy
-from tqdm import tqdm
-from transformers import AutoTokenizer
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers.distributed import DistributedConfig
+from trl import SFTConfig, SFTTrainer
 
-import ep_layers as ep
-from ep_layers.integrations.transformers import from_pretrained
+import ep_layers.integrations.transformers  # noqa: F401  (it registers "ep_layers")
 
 MAX_BYTES = 2**27  # every rank tokenises the whole text
 PIECE = 2**16  # characters that are tokenised at a time, rounded up to a whole line
 MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin", "tokenizer*.json")
+EXPERTS = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
 
 
 def parse_arguments(argv=None):
@@ -31,16 +30,18 @@ def parse_arguments(argv=None):
     add("model", help="a folder or a name on the Hub, with a tokenizer")
     add("--data", type=path, required=True, metavar="FILE", help="UTF-8 text")
     add("--output", type=path, required=True, metavar="FOLDER", help="with no model in it")
+    add("--lora", action="store_true", help="train adapters on the experts and linear layers")
     add("--steps", default=100, help="optimizer steps (100)", **count)
     add("--batch-size", help="sequences in a step, over all ranks (one for each)", **count)
     add("--seq-len", type=number(int, 2), default=1024, metavar="N", help="tokens (1024)")
-    add("--lr", type=number(float, 0), default=1e-5, metavar="N", help="learning rate (1e-5)")
+    add("--lr", type=number(float, 0), metavar="N", help="learning rate (1e-5, or 2e-4 for LoRA)")
     add("--ep-size", help="ranks that share the experts (all)", **count)
+    add("--plain", action="store_true", help="use transformers' own experts, to compare")
     return parser.parse_args(argv)
 
 
-def read_tokens(args):
-    """The tokenizer, and the text's tokens."""
+def read_sequences(args):
+    """The tokenizer, and the text's tokens in rows of --seq-len."""
     name = repr(str(args.data))
     if (size := args.data.stat().st_size) > MAX_BYTES or not args.data.is_file():
         raise RunError(f"{name} ({size} bytes) must be a file of at most {MAX_BYTES} bytes")
@@ -59,88 +60,72 @@ def read_tokens(args):
         raise RunError(f"{name} is not UTF-8 text") from None
     if len(tokens := torch.cat(pieces)) < args.seq_len:
         raise RunError(f"{name} gives {len(tokens)} tokens, but --seq-len is {args.seq_len}")
-    return tokenizer, tokens
+    return tokenizer, tokens.unfold(0, args.seq_len, args.seq_len)
 
 
-def prepare_output(folder):
-    """Find out before training whether saving can work, and would replace no model."""
-    make_writable_folder(folder)
-    if found := [file.name for pattern in MODEL_FILES for file in folder.glob(pattern)]:
-        raise RunError(
-            f"{str(folder)!r} holds a model's {found[0]!r}; name another --output, or remove it"
-        )
-
-
-def make_meshes(job, ep_size):
-    """All ranks, those that hold the same experts as this one, and those that share them out."""
-    kind, shape = job.device.type, (job.size // ep_size, ep_size)
-    grid = dist.init_device_mesh(kind, shape, mesh_dim_names=("dp", "ep"))
-    return dist.init_device_mesh(kind, (job.size,)), grid["dp"], grid["ep"]
-
-
-def build(job, args):
-    world, expert_mesh, ep_mesh = make_meshes(job, args.ep_size) if job.group else [None] * 3
-    with job.together():  # a file may be missing in one expert-parallel group only
-        try:
-            model = from_pretrained(args.model, ep_group=ep_mesh, dtype=torch.float32)
-        except ep.EPError as error:
-            raise RunError(str(error)) from None
-    # Newer versions of transformers have renamed it.
-    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    if job.group is None:
-        return model.to(job.device).train()
-    compute = torch.bfloat16 if job.device.type == "cuda" else None
-    policy = MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32)
-    for block in *model.model.layers, model:  # each is moved to the GPU as it is sharded
-        ep.fully_shard(block, mesh=world, expert_mesh=expert_mesh, mp_policy=policy)
-    return model.train()
-
-
-def run(job, args):
-    args.ep_size, args.batch_size = args.ep_size or job.size, args.batch_size or job.size
+def check_arguments(job, args):
+    """Find out before training whether it can work, and would replace no model."""
     if job.size % args.ep_size:
         raise RunError(f"--ep-size is {args.ep_size}, but must divide the {job.size} ranks")
     if args.batch_size % job.size:
         raise RunError(f"--batch-size is {args.batch_size}, but {job.size} ranks must divide it")
+    if args.plain and args.lora and job.size > 1:
+        raise RunError("--plain cannot train LoRA on split experts; run it in one process")
+    make_writable_folder(args.output)
+    if found := [file.name for pattern in MODEL_FILES for file in args.output.glob(pattern)]:
+        raise RunError(f"{str(args.output)!r} holds a model's {found[0]!r}; name another --output")
+
+
+def run(job, args):
+    args.ep_size, args.batch_size = args.ep_size or job.size, args.batch_size or job.size
     with job.together():
-        tokenizer, tokens = read_tokens(args)
-        if job.rank == 0:
-            prepare_output(args.output)
-    model = build(job, args)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+        check_arguments(job, args)
+        tokenizer, sequences = read_sequences(args)
+    data, on_gpu = Dataset.from_dict({"input_ids": sequences.numpy()}), job.device.type == "cuda"
 
-    windows, generator = tokens.unfold(0, args.seq_len, 1), torch.Generator().manual_seed(0)
-    autocast = job.group is None and job.device.type == "cuda"  # otherwise FSDP2 casts
-
-    def next_loss(steps_done):
-        """This rank's loss on a new batch, and the mean of all ranks'."""
-        starts = torch.randint(len(windows), (args.batch_size,), generator=generator)
-        ids = windows[starts.chunk(job.size)[job.rank]].to(job.device)
-        with torch.autocast(job.device.type, torch.bfloat16, enabled=autocast):
-            # The router's logits add the model's own balance loss, if it has one.
-            loss = model(ids, labels=ids, output_router_logits=True, use_cache=False).loss
-        if not math.isfinite(mean := job.sum(loss.detach() / job.size).item()):
-            raise RunError(f"the loss is {mean} after step {steps_done}; lower --lr")
-        return loss, mean
-
-    losses, interval = [], 0.1 if sys.stderr.isatty() else 5
-    with tqdm(range(args.steps), mininterval=interval, disable=job.rank > 0) as bar:
-        for step in bar:
-            loss, mean = next_loss(step)
-            loss.backward()
-            ep.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(mean)
-            bar.set_postfix_str(f"loss {mean:.3f}", refresh=False)
-    with torch.no_grad():
-        next_loss(args.steps)  # no loss has tried the last step's weights yet
-
-    with job.together():
-        if job.rank == 0:  # first, so that a folder whose model loads is complete
-            tokenizer.save_pretrained(args.output)
-    model.save_pretrained(args.output)
-    job.say(f"loss: {losses[0]:.4f} at first, {losses[-1]:.4f} at last")
+    model = AutoModelForCausalLM.from_pretrained(
+        args.model,
+        dtype=torch.bfloat16 if args.lora and on_gpu else torch.float32,
+        experts_implementation=None if args.plain else "ep_layers",  # for an --ep-size of 1
+        distributed_config=DistributedConfig(
+            fsdp_size=job.size,
+            ep_size=args.ep_size,
+            ep_implementation="all_to_all" if args.plain else "ep_layers",
+        ),
+    )
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=16,
+        lora_alpha=32,
+        target_modules="all-linear",
+        target_parameters=EXPERTS,
+    )
+    settings = SFTConfig(
+        args.output,
+        max_steps=args.steps,
+        learning_rate=(2e-4 if args.lora else 1e-5) if args.lr is None else args.lr,
+        per_device_train_batch_size=args.batch_size // job.size,
+        per_device_eval_batch_size=args.batch_size // job.size,
+        max_length=None,
+        bf16=on_gpu,
+        use_cpu=not on_gpu,
+        save_strategy="no",
+    )
+    set_seed(0)
+    trainer = SFTTrainer(
+        model,
+        settings,
+        train_dataset=data,
+        eval_dataset=data.take(min(len(data), 4 * args.batch_size)),
+        processing_class=tokenizer,
+        peft_config=lora if args.lora else None,
+    )
+    first = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    if not math.isfinite(last := trainer.evaluate()["eval_loss"]):
+        raise RunError(f"the loss is {last} after step {args.steps}; lower --lr")
+    trainer.save_model()
+    job.say(f"loss: {first:.4f} at first, {last:.4f} at last")
     job.say(f"saved to {str(args.output)!r}")
 
 

@@ -62,8 +62,9 @@ def test_imports_run_one_way_and_take_no_private_name():
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted((ROOT / "ep_layers").rglob("*.py"))}
 # Python's own, and those of transformers that its integration needs.
 FOREIGN = {"_replace", "_make", "_fields", "_asdict", "_getframe", "_exit"}
-FOREIGN |= {"_get_dtype_plan", "_keys_to_ignore_on_load_unexpected", "_is_hf_initialized"}
-FOREIGN |= {"_init_weights"}
+FOREIGN |= {"_get_dtype_plan", "_adjust_missing_and_unexpected_keys", "_is_hf_initialized"}
+FOREIGN |= {"_init_weights", "_from_config", "_finalize_model_loading", "_experts_implementation"}
+FOREIGN |= {"_apply_gate", "_apply_post_expert_norm", "_is_expert_parallel"}
 
 
 def is_private(name):

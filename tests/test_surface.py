@@ -198,14 +198,14 @@ def read_torchtitan():
 def read_transformers():
     transformers = pytest.importorskip("transformers")
     from ep_layers.integrations import transformers as ours
-    from ep_layers.integrations.transformers import loading, swap
+    from ep_layers.integrations.transformers import experts, loading
 
     config = transformers.OlmoeConfig(hidden_size=32, intermediate_size=8, num_hidden_layers=1)
     with torch.device("meta"):
         model = ours.enable(transformers.AutoModelForCausalLM.from_config(config), None)
     assert isinstance(model.model.layers[0].mlp.experts.dispatcher, ep.Dispatcher)
     return describe_module(ours) | {
-        "options of both": sorted(swap.OPTIONS),
+        "options of both": sorted(experts.OPTIONS),
         "options for the Hub": sorted(loading._HUB_OPTIONS),
         "model.save_pretrained()": arguments_of(model.save_pretrained),
     }

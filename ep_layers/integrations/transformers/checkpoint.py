@@ -1,103 +1,127 @@
-"""Reads parts of a safetensors checkpoint, with little memory beyond their destination."""
+"""Gives a safetensors checkpoint to transformers' loader, which reads each rank's own parts."""
 
 import json
-import math
-from contextlib import ExitStack
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ep_layers.errors import InvalidInput
-from ep_layers.integrations.transformers.architectures import quantised
+from ep_layers.integrations.transformers.conversion import converting_first
+from ep_layers.integrations.transformers.layout import quantised
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_PIECE_BYTES = 2**23
+
+@dataclass
+class Stored:
+    """A tensor in a file. Unlike safetensors' own slices, it leaves no pages mapped."""
+
+    location: str
+    file: Any
+    name: str
+
+    def get_shape(self) -> list[int]:
+        return self.file.get_slice(self.name).get_shape()
+
+    def get_dtype(self) -> str:
+        return self.file.get_slice(self.name).get_dtype()
+
+    def __getitem__(self, part: Any) -> Tensor:
+        if part is ... or list(part) == [slice(0, size) for size in self.get_shape()]:
+            return self.file.get_tensor(self.name)
+        with safe_open(self.location, "pt") as mapped:  # only a mapping reads a part of a tensor
+            return mapped.get_slice(self.name)[part].clone()
 
 
 class Checkpoint(ExitStack):
-    """One file or an index of many, in a folder or on the Hub. A file is fetched when needed."""
+    """One file or an index of many, in a folder or on the Hub."""
 
     def __init__(self, path: str, hub_options: dict[str, Any]) -> None:
         super().__init__()
         self._path, self._hub_options = path, hub_options
-        self._opened: dict[str, tuple[str, Any]] = {}
         if self._find(SAFE_WEIGHTS_NAME):
-            self.files = dict.fromkeys(self._open(SAFE_WEIGHTS_NAME)[1].keys(), SAFE_WEIGHTS_NAME)
+            filenames = [SAFE_WEIGHTS_NAME]
         elif index := self._find(SAFE_WEIGHTS_INDEX_NAME):
-            self.files = _read_index(index)
+            filenames = _read_index(index)
         else:
             raise InvalidInput(
                 f"{path!r} has neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}; load "
                 "it with transformers and save it again, which writes safetensors"
             )
+        self.tensors: dict[str, Stored] = {}
+        for filename in filenames:
+            if (location := self._find(filename)) is None:
+                raise InvalidInput(f"{path!r} lacks the file {filename!r}; fetch it again")
+            try:
+                file = self.enter_context(safe_open(location, "pt", backend="pread"))
+            except SafetensorError as error:
+                raise InvalidInput(f"{location!r} is damaged ({error}); fetch it again") from None
+            self.tensors |= {name: Stored(location, file, name) for name in file.keys()}  # noqa: SIM118
 
-    def dtype(self, name: str) -> torch.dtype:
-        if (stored := self._header(name).get_dtype()) not in DTYPES:
-            raise quantised(f"{name!r} is stored as {stored}")
-        return DTYPES[stored]
-
-    def read(self, name: str, into: Tensor, first_row: int = 0, num_rows: int = 0) -> None:
-        """Fill `into` with the tensor, or with its rows from `first_row` if it has `num_rows`."""
-        row_bytes = self.dtype(name).itemsize * math.prod(into.shape[1:])
-        stored, shape = self._header(name).get_shape(), [num_rows or len(into), *into.shape[1:]]
-        if stored != shape:
+    def read_into(self, model: PreTrainedModel, device: torch.device, **dtypes: Any) -> Any:
+        """Give the model new tensors. Returns what transformers needs to finish loading it."""
+        for name, stored in self.tensors.items():
+            if stored.get_dtype().startswith(("F8", "F6", "F4")):
+                raise quantised(f"{name!r} is stored as {stored.get_dtype()}")
+        settings = LoadStateDictConfig(
+            self._path,
+            device_map={"": device},
+            weight_mapping=get_model_conversion_mapping(model),
+            **dtypes,
+        )
+        with _one_tensor_at_a_time(), converting_first(model, settings.weight_mapping):
+            report, _ = convert_and_load_state_dict_in_model(model, self.tensors, settings)
+        model._adjust_missing_and_unexpected_keys(report)
+        ties = [{*pair} for pair in model.all_tied_weights_keys.items()]
+        missing = report.missing_keys.difference(*(t for t in ties if t - report.missing_keys))
+        for name, found, wanted in sorted(report.mismatched_keys):
             raise InvalidInput(
-                f"{name!r} in {self._path!r} has shape {stored}, but the configuration makes it "
-                f"{shape}; use the configuration that was saved with it"
+                f"{self._path!r} gives {name!r} the shape {list(found)} here, but the configuration"
+                f" makes it {list(wanted)}; use the whole checkpoint, with its own configuration"
             )
-        location, file = self._open(self.files[name])
-        if shape[0] * row_bytes <= _PIECE_BYTES and shape[0] == len(into):
-            into.copy_(file.get_tensor(name))
-            return
-        # Only a mapping reads a part of a tensor, and its pages stay resident until it is closed.
-        start = first_row
-        for piece in into.split(max(_PIECE_BYTES // row_bytes, 1)):
-            with safe_open(location, "pt") as mapped:
-                piece.copy_(mapped.get_slice(name)[start : start + len(piece)])
-            start += len(piece)
-
-    def _header(self, name: str) -> Any:
-        if name not in self.files:
+        if missing:
             raise InvalidInput(
-                f"{self._path!r} has no tensor {name!r}; it must hold a whole causal language "
-                "model of its configuration"
+                f"{self._path!r} lacks {min(missing)!r}, or a part of it; it must hold a whole "
+                f"{type(model).__name__} of its configuration"
             )
-        location, file = self._open(self.files[name])
-        try:
-            return file.get_slice(name)
-        except SafetensorError:
-            raise InvalidInput(
-                f"{location!r} lacks {name!r}, which the index puts there; fetch both again"
-            ) from None
+        return settings, report
 
     def _find(self, filename: str) -> str | None:
         return cached_file(
             self._path, filename, _raise_exceptions_for_missing_entries=False, **self._hub_options
         )
 
-    def _open(self, filename: str) -> tuple[str, Any]:
-        if filename not in self._opened:
-            if (location := self._find(filename)) is None:
-                raise InvalidInput(f"{self._path!r} lacks the file {filename!r}; fetch it again")
-            try:
-                file = self.enter_context(safe_open(location, "pt", backend="pread"))
-            except SafetensorError as error:
-                raise InvalidInput(f"{location!r} is damaged ({error}); fetch it again") from None
-            self._opened[filename] = location, file
-        return self._opened[filename]
 
-
-def _read_index(location: str) -> dict[str, str]:
+@contextmanager
+def _one_tensor_at_a_time() -> Iterator[None]:
+    """transformers' threads would read all experts before it stacks any, in twice the memory."""
+    name = "HF_DEACTIVATE_ASYNC_LOAD"
+    was_set = name in os.environ
+    os.environ.setdefault(name, "1")
     try:
-        files = json.loads(Path(location).read_bytes())["weight_map"]
-        paths = [Path(filename) for filename in set(files.values())]
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(name, None)
+
+
+def _read_index(location: str) -> list[str]:
+    try:
+        filenames = sorted({*json.loads(Path(location).read_bytes())["weight_map"].values()})
+        paths = [Path(filename) for filename in filenames]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InvalidInput(f"{location!r} is damaged; fetch it again") from None
     for path in paths:
         if path.is_absolute() or ".." in path.parts:
             raise InvalidInput(f"{location!r} names {str(path)!r}, which is outside its folder")
-    return files
+    return filenames

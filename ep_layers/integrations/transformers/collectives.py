@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ep_layers.errors import EPError, InvalidInput
-from ep_layers.modules.sharding import experts_of, is_dtensor
+from ep_layers.modules.sharding import experts_of, is_dtensor, ranks_of
 
 
 def groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
@@ -17,7 +17,11 @@ def groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
     parameters: Iterable[Any] = model.parameters()
     if meshes := [parameter.device_mesh for parameter in parameters if is_dtensor(parameter)]:
         groups += max(meshes, key=lambda mesh: mesh.size()).get_all_groups()
-    return [group for group in dict.fromkeys(groups) if group is not None and group.size() > 1]
+    distinct: dict[tuple[int, ...], dist.ProcessGroup] = {}
+    for group in groups:
+        if group is not None and group.size() > 1:
+            distinct.setdefault(tuple(ranks_of(group)), group)
+    return list(distinct.values())
 
 
 @contextmanager

@@ -1,144 +1,179 @@
-"""What takes the place of a model's experts module: dispatch, this rank's experts, and combine."""
+"""Runs a transformers experts module as a layer: dispatch, this rank's experts, and combine."""
 
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
-from ep_layers.modules.experts.activations import CLAMP_ALPHA, CLAMP_LIMIT, activate
-from ep_layers.modules.experts.eager import Redispatch, grouped_linear, scaled_bias
-from ep_layers.modules.experts.experts import Experts
-from ep_layers.modules.experts.gather import Gathered
-from ep_layers.modules.experts.grouped_gemm import library_gemm
-from ep_layers.modules.experts.matrices import Matrices
+from ep_layers.integrations.transformers import layout
+from ep_layers.modules.experts.base import ForeignExperts
 from ep_layers.modules.layer_call import LayerCall
 from ep_layers.modules.layer_checks import compute_dtype
-from ep_layers.modules.sharding import ExpertSharding
+from ep_layers.modules.lending.limits import check_redundant_experts
+from ep_layers.modules.sharding import ExpertModule, ExpertSharding
 from ep_layers.plan import Dispatched
+from ep_layers.training.reducer import eagerly
 from ep_layers.transport.caller import Caller
+from ep_layers.validation import check_flag
 
-_ACTIVATIONS = {
-    "silu": "swiglu",
-    "swish": "swiglu",
-    "gelu_new": "geglu",
-    "gelu_pytorch_tanh": "geglu",
-}
+NAME = "ep_layers"
+# The experts take no rows in FP8, which is what `dequantize` is for.
+OPTIONS = (
+    "fused",
+    "redundant_experts",
+    *(
+        name
+        for name, parameter in inspect.signature(Dispatcher).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY and name != "dequantize"
+    ),
+)
 
 
-class ParallelExperts(Experts):
-    """This rank's part of `whole`, with the same call, parameter names and layout."""
+def require_known(options: dict[str, Any]) -> None:
+    if unknown := [name for name in options if name not in OPTIONS]:
+        raise InvalidInput(f"{unknown} are not among the experts' options, {list(OPTIONS)}")
+
+
+class Runner(ExpertModule):
+    """All that a layer needs besides the weights, which stay in the module that `run` is given."""
+
+    takes_adapters = True
 
     def __init__(
-        self, whole: Any, dispatcher: Dispatcher, sharding: ExpertSharding, fused: bool | None
+        self,
+        module: Any,
+        ep_group: dist.ProcessGroup | dist.DeviceMesh | None,
+        fused: bool | None = None,
+        redundant_experts: int = 0,
+        **options: Any,
     ) -> None:
-        activation = self._activation_of(whole)
-        # The sizes are those of the parameters that are put in below.
-        super().__init__(
-            1, 1, sharding, activation=activation, bias=whole.has_bias, fused=fused, device="meta"
-        )
+        layout.require_supported(module)
+        count, kind = len(module.down_proj), type(module).__name__
+        dispatcher = Dispatcher(count, ep_group, **options)
+        mesh: Any = ep_group if hasattr(ep_group, "device_type") else None
+        super().__init__(ExpertSharding(count, dispatcher.group, mesh))
         self.dispatcher = dispatcher
-        self._shape = list(whole.down_proj.shape[1:])
+        self.fused = fused if fused is None else check_flag("fused", fused)
+        self.redundant_experts = check_redundant_experts(
+            redundant_experts, count, dispatcher.num_ranks
+        )
+        self.builtin = layout.builtin_activation(module)
+        if fused and self.builtin is None:
+            raise InvalidInput(
+                f"fused is True, but the fused kernels lack {kind}'s activation; leave fused unset"
+            )
+        if self.redundant_experts and module.has_post_expert_norm:
+            raise InvalidInput(
+                f"redundant_experts is {redundant_experts}, but {kind} has a norm after its "
+                "experts, which cannot be lent; leave redundant_experts unset"
+            )
+        self._adapters: dict[str, tuple[Tensor, Tensor]] = {}
+        self._adapter_names: dict[str, tuple[str, ...]] = {}
+        self.tp_group: dist.ProcessGroup | None = None  # the ranks that have the same tokens
+        self._agreed = {
+            "activation": self.builtin or f"of {kind}",
+            "bias": module.has_bias,
+            "down_proj of shape": list(module.down_proj.shape[1:]),
+        }
         self._caller = Caller(dispatcher.group, self._agreed_options, None)
-        self.train(whole.training)
-        self._is_hf_initialized = getattr(whole, "_is_hf_initialized", False)
-        self.may_repeat = not whole.down_proj.is_meta
-        for name, parameter in whole.named_parameters():
-            if sharding.group is not None:  # in place, for an optimizer that holds it already
-                own, parameter.grad = sharding.to_local(parameter.data, name), None
-                # Only a change of dtype drops the gradient node of an earlier forward pass.
-                parameter.data = own.new_empty(0, dtype=torch.complex64)
-                parameter.data = own
-            delattr(self, name)  # optimizers go by the parameters' order
-            self.register_parameter(name, parameter)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._caller = Caller(self.dispatcher.group, self._agreed_options, None)
 
     def _agreed_options(self) -> dict[str, object]:
-        bias = len(self._names) > 2
-        return {"activation": self.activation, "bias": bias, "down_proj of shape": self._shape}
+        return self._agreed
 
     def extra_repr(self) -> str:
-        return f"local_experts={self.sharding.local_experts}, {super().extra_repr()}"
+        return f"local_experts={self.sharding.local_experts}, fused={self.fused}"
 
-    def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-    ) -> Tensor:
+    @contextmanager
+    def adapted(
+        self, weight: str, factors: tuple[Tensor, Tensor], names: list[str]
+    ) -> Iterator[None]:
+        """Within the block, LoRA's factors apply to the module's weight of that name."""
+        self._adapters[weight], self._adapter_names[f"adapters on {weight}"] = factors, (*names,)
+        try:
+            yield
+        finally:
+            del self._adapters[weight], self._adapter_names[f"adapters on {weight}"]
+
+    @eagerly  # transformers compiles decoding by itself, and a transfer must not be traced
+    def run(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """[T, H], [T, K], [T, K] -> [T, H]."""
-        # transformers compiles decoding by itself, and the compiler must not trace a transfer.
-        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
-        return run(hidden_states, top_k_index, top_k_weights)
-
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        site, forward = self._caller.site(), super().forward
-        with LayerCall(self.dispatcher, site, x, self, experts_forward=forward) as call:
-            call.start_dispatch(x.to(compute_dtype(self.down_proj)), ids, weights, overlap=False)
+        self.usage.note_forward(x)
+        tokens = x.to(compute_dtype(module.down_proj))
+        site = self._caller.site(**self._adapter_names)  # they act on other ranks' tokens too
+        experts = self._experts(module, tokens, ids.numel())
+        if module.has_post_expert_norm:
+            normed = functools.partial(_normed, module, experts)
+            call = LayerCall(
+                self.dispatcher, site, x, module, experts_forward=normed, weighted_combine=True
+            )
+        else:
+            slots = self.redundant_experts
+            call = LayerCall(self.dispatcher, site, x, experts, redundant_experts=slots)
+        with call:
+            call.start_dispatch(tokens, ids, weights, overlap=False)
             call.run_experts(overlap=False)
             return call.finish().to(x.dtype)
 
-    @staticmethod
-    def _activation_of(whole: Any) -> str:
-        if (name := whole.config.hidden_act) not in _ACTIVATIONS:
-            raise InvalidInput(f"hidden_act is {name!r}, but must be one of {list(_ACTIVATIONS)}")
-        return _ACTIVATIONS[name]
-
-
-class InterleavedExperts(ParallelExperts):
-    """gpt-oss's: matrices are [E/R, in, out], and gates and ups take turns among the outputs.
-
-    The fused kernels need a copy in their own layout. That is made only for so many rows that the
-    eager path's activations would take more memory, and so never for decoding.
-    """
-
-    def can_gather(self, x: Tensor, num_rows: int) -> bool:
-        count, _, hidden_size = self.down_proj.shape
-        worth_copying = self.fused or 4 * num_rows > count * hidden_size
-        return worth_copying and super().can_gather(x, num_rows)
-
-    @property
-    def _width(self) -> int:
-        return self.down_proj.shape[1]
-
-    def _compute(
-        self,
-        got: Dispatched,
-        matrices: Matrices,
-        redispatch: Redispatch | None,
-        passes_on: tuple[str, ...],
-        *rest: Any,
-    ) -> tuple[Tensor, ...]:
-        rows, weights = got.tokens, got.weights
-        up, down, up_bias, down_bias = matrices[:4]
-        assert isinstance(up, Tensor) and isinstance(down, Tensor)
-        assert up_bias is not None and down_bias is not None
-        if self.fused or isinstance(got, Gathered) or self.can_gather(rows, len(rows)):
-            ours = _gates_first(up.mT), down.mT.contiguous(), _gates_first(up_bias), down_bias
-            return super()._compute(got, Matrices(*ours), redispatch, passes_on, *rest)
-
-        gemm = library_gemm(rows, self._width, got.offsets, got.tokens_per_expert_cpu)
-
-        def linear(inputs: Tensor, matrix: Tensor, bias: Tensor, scales: Tensor) -> Tensor:
-            product = grouped_linear(inputs, matrix.mT, gemm)
-            return product + scaled_bias(scales.to(rows.dtype), bias, gemm)
-
-        with torch.autocast(rows.device.type, enabled=False):
-            pre = linear(rows, up, up_bias, torch.ones_like(weights))
-            hidden = activate(self.activation, _gates_first(pre)) * weights[:, None]
-            return (linear(hidden.to(rows.dtype), down, down_bias, weights),)
-
-    @staticmethod
-    def _activation_of(whole: Any) -> str:
-        if (whole.alpha, whole.limit) != (CLAMP_ALPHA, CLAMP_LIMIT):
-            raise InvalidInput(
-                f"the experts' alpha and limit are {whole.alpha} and {whole.limit}, but must be "
-                f"gpt-oss's own {CLAMP_ALPHA} and {CLAMP_LIMIT}"
+    def _experts(self, module: Any, tokens: Tensor, num_rows: int) -> ForeignExperts:
+        """With a built-in activation, or else unfused with the module's own gate."""
+        read = functools.partial(layout.matrices_of, module, dict(self._adapters))
+        sizes = layout.width_of(module), self.sharding.rank
+        if self.builtin is not None:
+            experts = ForeignExperts(
+                functools.partial(read, True), *sizes, activation=self.builtin, fused=self.fused
             )
-        return "clamped_swiglu"
+            # Ranks that lend weights to each other must all have them in one order.
+            always = self.fused or self.redundant_experts
+            if always or not (module.is_transposed or layout.is_interleaved(module)):
+                return experts
+            # The kernels need a copy in their layout. It pays once the unfused activations would
+            # take more memory, and so never in decoding.
+            worth_copying = 4 * num_rows > len(module.down_proj) * tokens.shape[-1]
+            if worth_copying and experts.can_gather(tokens, num_rows):
+                return experts
+        gate = layout.gate_of(module)
+        return ForeignExperts(functools.partial(read, False), *sizes, activation=gate, fused=False)
 
 
-def _gates_first(interleaved: Tensor) -> Tensor:
-    """Along dimension 1."""
-    return interleaved.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+def _normed(module: Any, experts: ForeignExperts, got: Dispatched) -> Tensor:
+    """The norm comes before the route weights, so those are left to combine."""
+    rows = experts(dataclasses.replace(got, weights=torch.ones_like(got.weights)))
+    places = torch.arange(len(rows), dtype=got.offsets.dtype, device=rows.device)
+    ids, count = torch.searchsorted(got.offsets, places, right=True), len(got.offsets)
+    rows = rows.masked_fill((ids == count)[:, None], 0)  # the spare rows of static shapes
+    return module._apply_post_expert_norm(rows, ids.clamp(max=count - 1))
+
+
+def runner_of(module: nn.Module) -> Runner | None:
+    """What `enable` or `ep_implementation` has given a module of experts."""
+    return module if isinstance(module, Runner) else getattr(module, NAME, None)
+
+
+def local_runner(module: nn.Module) -> Runner:
+    """For `experts_implementation`. It is made in a forward pass, and so is no submodule."""
+    if "local_runner" not in vars(module):
+        vars(module)["local_runner"] = Runner(module, None)
+    return vars(module)["local_runner"]
+
+
+def is_ours(module: Any) -> bool:
+    """Whether ep_layers runs this module, in any of the three ways."""
+    return layout.is_experts(module) and (
+        runner_of(module) is not None or module.config._experts_implementation == NAME
+    )
+
+
+def split_runners(model: nn.Module) -> list[Runner]:
+    return [part for part in model.modules() if isinstance(part, Runner) and part.sharding.group]

@@ -1,7 +1,9 @@
 """Writes a whole model as transformers does, from the ranks' parts and one file at a time."""
 
 import copy
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,12 +16,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import convert_file_size_to_int
 
 from ep_layers.errors import InvalidInput
-from ep_layers.integrations.transformers.architectures import architecture_of
 from ep_layers.integrations.transformers.collectives import groups_of, together
+from ep_layers.integrations.transformers.conversion import shapes_from
 from ep_layers.integrations.transformers.folder import draft_in
 from ep_layers.modules.sharding import ExpertSharding, experts_of, is_dtensor, ranks_of
 from ep_layers.training.exchange import device_for
@@ -39,7 +42,7 @@ def save_pretrained(
 
     Args:
         is_main_process: whether this rank writes. None: if it is rank 0 of the world.
-        max_shard_size: of a file. The writer holds one file's tensors in host memory.
+        max_shard_size: of a file. The writer holds one file and one layer in host memory.
         save_original_format: name the tensors as published checkpoints do, not as the model does.
     """
     state = model.state_dict(keep_vars=True)  # first, since it makes FSDP2 reshard
@@ -56,11 +59,12 @@ def save_pretrained(
                 draft = cleanup.enter_context(draft_in(Path(save_directory)))
         # Where no rank writes, these hold a replica of the model that others save.
         if writer is not None:
-            tensors = _whole_tensors(model, state, writer, save_original_format)
+            tensors = _whole_tensors(model, state, writer)
             try:
                 if draft is not None:
                     _write_configuration(draft.path, model)
-                    _write_weights(draft.path, tensors, max_shard_bytes)
+                    named = _as_published(model, tensors) if save_original_format else tensors
+                    _write_weights(draft.path, named, max_shard_bytes)
                     draft.commit()
             finally:
                 for _ in tensors:  # also after a failure, as the other ranks go on sending
@@ -90,39 +94,42 @@ def _require_savable(model: PreTrainedModel, options: dict[str, Any]) -> None:
 
 
 def _whole_tensors(
-    model: PreTrainedModel, state: dict[str, Any], writer: int, published: bool
+    model: PreTrainedModel, state: dict[str, Any], writer: int
 ) -> Iterator[tuple[str, Tensor]]:
     """On the writer, every tensor on the host. The other ranks send theirs and get nothing."""
-    architecture = architecture_of(model.config.to_dict())
     owners = {id(p): module.sharding for module in experts_of(model) for p in module.parameters()}
     writes = not groups_of(model) or dist.get_rank() == writer
-    seen = set()
+    seen, sources = set(), model.all_tied_weights_keys
     for name, parameter in state.items():
-        if id(parameter) in seen:  # tied to an earlier one
+        if id(parameter) in seen or state.get(sources.get(name)) is parameter:  # tied
             continue
         seen.add(id(parameter))
         tensor, sharding = parameter.detach(), owners.get(id(parameter))
-        stored = architecture.published_name(name) if published else name
         if sharding is None:
             if is_dtensor(tensor):
                 tensor = cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
             if writes:
-                yield stored, tensor.cpu().contiguous()
+                yield name, tensor.cpu().contiguous()
             continue
         own = _own_experts(tensor, sharding) if is_dtensor(tensor) else tensor
-        experts = _gather(own, sharding, writer, writes)
-        if published and architecture.projections:
-            for expert, matrix in experts:
-                names = architecture.expert_names(name, expert)
-                for part, rows in zip(names, matrix.chunk(len(names)), strict=True):
-                    yield part, rows.to("cpu", copy=True)
-        else:
-            count = sharding.num_experts if writes else 0
-            whole = own.new_empty(count, *own.shape[1:], device="cpu")
-            for expert, matrix in experts:
-                whole[expert] = matrix
-            if writes:
-                yield stored, whole
+        whole = own.new_empty(sharding.num_experts if writes else 0, *own.shape[1:], device="cpu")
+        for expert, matrix in _gather(own, sharding, writer, writes):
+            whole[expert] = matrix
+        if writes:
+            yield name, whole
+
+
+def _as_published(
+    model: PreTrainedModel, tensors: Iterator[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """A layer at a time, since a published tensor may be made of several of the layer's."""
+    for _, items in itertools.groupby(tensors, lambda item: re.findall(r"^.*?\.\d+\.", item[0])):
+        layer = dict(items)
+        with shapes_from(model, layer.__getitem__):
+            converted = revert_weight_conversion(model, layer)
+        del layer
+        for name in list(converted):  # a view would keep all experts alive
+            yield name, converted.pop(name).clone(memory_format=torch.contiguous_format)
 
 
 def _own_experts(split: DTensor, sharding: ExpertSharding) -> Tensor:

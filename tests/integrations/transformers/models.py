@@ -1,7 +1,9 @@
 """Small random models of every architecture, and what plain transformers computes with them."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.utils import logging
 
 from ep_layers.integrations.transformers import from_pretrained
@@ -10,6 +12,7 @@ from tests.modules import dense
 logging.disable_progress_bar()
 
 VOCABULARY, EXPERTS = 50, 8
+WORDS = "one two three four five six seven"
 COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -60,6 +63,12 @@ def build(kind, dtype=torch.float32, **settings):
         spread = 1 if kind == "gpt_oss" and name.endswith("gate_up_proj") else 0.2
         weight.copy_(torch.randn(weight.shape, generator=generator) * spread + ("norm" in name))
     return model
+
+
+def tokenizer():
+    words = Tokenizer(WordLevel({w: n for n, w in enumerate(["?", *WORDS.split(), "."])}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?", eos_token=".")
 
 
 def load(env, folder, **options):

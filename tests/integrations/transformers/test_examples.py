@@ -1,44 +1,42 @@
 """The examples that fine-tune and that measure, in the harness's ranks."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
+import peft
 import pytest
 import torch
-from tokenizers import Tokenizer, pre_tokenizers
-from tokenizers.models import WordLevel
-from torch.distributed.device_mesh import DeviceMesh
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.backends import on
-from tests.integrations.transformers import models
-from tests.programs import import_example, run_example
-
-WORDS = "one two three four five six seven"
+from tests.integrations.transformers import models, plugged
+from tests.programs import ROOT, import_example, run_example
 
 
 def finetune(env, *arguments):
     """Its exit status, stdout and stderr."""
-    program = import_example("finetune")
+    plugged.as_under_torchrun(env)
+    return run_example(env, "finetune", *arguments)
 
-    def meshes(job, ep_size):  # the example makes them from the whole pool
-        parts = env.group, *reversed(models.groups(env, ep_size))
-        return [DeviceMesh.from_group(group, env.device.type) for group in parts]
 
-    with mock.patch.object(program, "make_meshes", meshes):
-        return run_example(env, "finetune", *arguments)
+def finetune_alone(*arguments):
+    return run_example(
+        SimpleNamespace(device=torch.device("cpu"), group=None), "finetune", *arguments
+    )
 
 
 @pytest.fixture
 def arguments(tmp_path):
-    words = Tokenizer(WordLevel({w: n for n, w in enumerate(["?", *WORDS.split()])}, "?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "base")
+    models.tokenizer().save_pretrained(tmp_path / "base")
     # Without its balance loss, which is over a rank's tokens, the split changes nothing.
     models.build("mixtral", router_aux_loss_coef=0.0).save_pretrained(tmp_path / "base")
-    (tmp_path / "text").write_text(f"{WORDS}\n" * 5)
-    sizes = ["--steps", 12, "--batch-size", 4, "--seq-len", 12, "--lr", 0.005]
+    (tmp_path / "text").write_text(f"{models.WORDS}\n" * 6)
+    sizes = ["--steps", 8, "--batch-size", 4, "--seq-len", 7, "--lr", 0.01]
     return [tmp_path / "base", "--data", tmp_path / "text", "--output", tmp_path / "tuned", *sizes]
 
 
@@ -46,75 +44,104 @@ def losses(out):
     return [float(loss) for loss in re.findall(r"([\d.]+) at (?:first|last)", out)]
 
 
-@on("cpu nccl")
-def test_fine_tuning_teaches_the_text_at_any_split(ranks, arguments, tmp_path):
-    status, alone, err = ranks.run_alone(finetune, *arguments, "--output", tmp_path / "alone")
-    assert status == 0, err
-    (status, out, err), *others = ranks.run(finetune, 4, *arguments, "--ep-size", 2)
-    assert status == 0, err
-    assert others == [(0, "", mock.ANY)] * 3
-    assert losses(out) == pytest.approx(losses(alone), abs=1e-3 if ranks.backend == "cpu" else 0.2)
-
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "tuned")
+def assert_taught(folder, lora):
+    tokenizer = AutoTokenizer.from_pretrained(folder / "tuned")
     prompt = tokenizer("one two", return_tensors="pt").input_ids
-    for name in "base", "tuned":
-        model = AutoModelForCausalLM.from_pretrained(tmp_path / name)
-        text = tokenizer.decode(model.generate(prompt, max_new_tokens=5)[0])
-        assert (text == WORDS) == (name == "tuned")
+
+    def knows(model):
+        return tokenizer.decode(model.generate(inputs=prompt, max_new_tokens=5)[0]) == models.WORDS
+
+    assert not knows(base := AutoModelForCausalLM.from_pretrained(folder / "base"))
+    if lora:
+        assert knows(tuned := peft.PeftModel.from_pretrained(base, folder / "tuned"))
+        assert tuned.model.model.layers[0].mlp.experts.lora_B["default"].weight.any()
+    else:
+        assert knows(AutoModelForCausalLM.from_pretrained(folder / "tuned"))
 
 
-@on("cpu")
-def test_fine_tuning_refuses_in_one_line(ranks, arguments, tmp_path):
+@pytest.mark.parametrize("lora", [[], ["--lora"]], ids=["all weights", "LoRA"])
+def test_fine_tuning_teaches_the_text_as_plain_transformers_does(world, arguments, lora, tmp_path):
+    status, plain, err = finetune_alone(
+        *arguments, *lora, "--plain", "--output", tmp_path / "plain"
+    )
+    assert status == 0, err
+    (status, out, err), other = world.run(finetune, 2, *arguments, *lora)
+    assert (status, other[:2]) == (0, (0, "")), err
+    assert len(losses(out)) == 2 and losses(out) == pytest.approx(losses(plain), abs=2e-3)
+    assert_taught(tmp_path, lora)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [[], ["--lora"]], ids=["all weights", "LoRA"])
+def test_fine_tuning_on_two_gpu_ranks(arguments, lora, tmp_path):
+    launch = [sys.executable, "-m", "ep_layers.tools", "launch", "--ranks", 2]
+    command = [*launch, ROOT / "examples/finetune.py", *arguments, *lora, "--steps", 16]
+    environ = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    subprocess.run(list(map(str, command)), check=True, timeout=180, env=environ)
+    assert_taught(tmp_path, lora)
+
+
+def test_fine_tuning_refuses_in_one_line(world, arguments, tmp_path):
     (tmp_path / "other").mkdir()
     (tmp_path / "other/pytorch_model.bin").touch()
     (tmp_path / "binary").write_bytes(b"\xff")
     for message, extra in [
         ("must divide the 2 ranks", ["--ep-size", 3]),
         ("2 ranks must divide", ["--batch-size", 3]),
-        ("gives 35 tokens", ["--seq-len", 36]),
+        ("gives 42 tokens", ["--seq-len", 43]),
         ("not UTF-8", ["--data", tmp_path / "binary"]),
         ("No such file", ["--data", tmp_path / "absent"]),
         ("File exists", ["--output", tmp_path / "text"]),
         ("holds a model's 'config.json'", ["--output", tmp_path / "base"]),
         ("holds a model's 'pytorch_model.bin'", ["--output", tmp_path / "other"]),
+        ("--plain cannot", ["--plain", "--lora"]),
     ]:
-        (status, _, err), other = ranks.run(finetune, 2, *arguments, *extra)
+        (status, _, err), other = world.run(finetune, 2, *arguments, *extra)
         assert (status, other) == (2, (2, "", "")) and message in err and err.count("\n") == 1
 
 
-@on("cpu")
-def test_fine_tuning_saves_no_diverged_last_step_and_nothing_twice(ranks, arguments, tmp_path):
+def test_fine_tuning_saves_no_diverged_last_step_and_nothing_twice(arguments, tmp_path):
     arguments += ["--steps", 1]
-    status, _, err = ranks.run_alone(finetune, *arguments, "--lr", 2e9)
+    status, _, err = finetune_alone(*arguments, "--lr", 2e9)
     assert status == 2 and "the loss is nan after step 1" in err, err
     assert not list((tmp_path / "tuned").iterdir())
-    assert ranks.run_alone(finetune, *arguments)[0] == 0
+    assert finetune_alone(*arguments, "--lora")[0] == 0
     before = {file: file.read_bytes() for file in (tmp_path / "tuned").iterdir()}
-    assert ranks.run_alone(finetune, *arguments, "--lr", 1)[0] == 2
+    assert finetune_alone(*arguments, "--lr", 1)[0] == 2
     assert {file: file.read_bytes() for file in (tmp_path / "tuned").iterdir()} == before
 
 
 def test_a_text_as_an_editor_saves_it_gives_the_same_tokens(arguments, tmp_path):
     program = import_example("finetune")
-    (tmp_path / "text").write_text(f"{WORDS}\n" * 5, encoding="utf-8-sig", newline="\r\n")
-    _, tokens = program.read_tokens(program.parse_arguments(list(map(str, arguments))))
-    assert tokens.tolist() == [1, 2, 3, 4, 5, 6, 7] * 5
+    (tmp_path / "text").write_text(f"{models.WORDS}\n" * 5, encoding="utf-8-sig", newline="\r\n")
+    _, sequences = program.read_sequences(program.parse_arguments(list(map(str, arguments))))
+    assert sequences.tolist() == [[1, 2, 3, 4, 5, 6, 7]] * 5
 
 
-def test_the_step_benchmark_runs_every_contender_on_the_same_model(capsys):
+def test_the_step_benchmark_runs_both_contenders_on_the_same_model(capsys):
     program = import_example("transformers_step", "benchmarks")
-    args = program.parse_arguments(["--seq-len", "8", "--profile"])
     widths = models.COMMON | {"num_experts": 4, "moe_intermediate_size": 16}
     del widths["num_hidden_layers"]
-    # The other implementations would fetch kernels.
-    contenders = ["grouped_mm", "absent"]
-    with mock.patch.multiple(program, TURNS=1, MAX_STEPS=1, ALL_EXPERTS_FUNCTIONS=contenders):
-        program.compare(widths, args, torch.device("cpu"))
-    out = capsys.readouterr().out
-    found = dict(re.findall(r"^(\w+) .* ms .* loss (\S+)$", out, re.MULTILINE))
-    assert found.keys() == {"ep_layers", "eager", "grouped_mm"}
-    assert list(map(float, found.values())) == pytest.approx([float(found["eager"])] * 3, abs=0.01)
-    assert "absent cannot run" in out and "speedup over" in out and out.count("profile of") == 2
+    with mock.patch.multiple(program, TURNS=1, STEPS=1, LAYERS=1):
+        program.compare(widths, program.parse_arguments(["--seq-len", "8"]), torch.device("cpu"))
+    found = re.findall(
+        r"(blocks|step) +(\w+) .* ms .* result (\S+)$", capsys.readouterr().out, re.M
+    )
+    assert [name for _, name, _ in found] == ["ep_layers", "grouped_mm"] * 4
+    results = [float(result) for *_, result in found]
+    assert results[::2] == pytest.approx(results[1::2], rel=0.02)
+
+
+def count_bytes(env):
+    program = import_example("transformers_ranks", "benchmarks")
+    widths = {"hidden_size": 32, "num_experts": 8, "num_experts_per_tok": 8}
+    return program.compare(widths, 16, torch.device("cpu"))
+
+
+def test_the_ranks_benchmark_counts_a_row_for_each_route_or_for_each_token(world):
+    (found, _), row = world.run(count_bytes, 2), 32 * 2
+    assert found["all_to_all"][0] == 4 * 16 * 4 * row
+    assert 4 * 16 * row <= found["ep_layers"][0] < 2 * 4 * 16 * row
 
 
 def peak(env, small, large):
@@ -129,11 +156,12 @@ def peak(env, small, large):
 def test_loading_takes_little_more_memory_than_the_ranks_weights(ranks, per_expert, tmp_path):
     models.build("olmoe").save_pretrained(tmp_path / "small")
     config = models.build("olmoe").config
-    config.update({"hidden_size": 512, "intermediate_size": 1024, "num_experts": 32})
+    config.update({"hidden_size": 256, "intermediate_size": 512, "num_experts": 32})
+    config.num_hidden_layers = 8  # transformers copies a layer's experts to stack and to join them
     with torch.device("meta"):
         large = AutoModelForCausalLM.from_config(config)
     large.to_empty(device="cpu").save_pretrained(tmp_path / "big", save_original_format=per_expert)
     whole = sum(parameter.nbytes for parameter in large.parameters())
     for own, most, _ in ranks.run(peak, 4, tmp_path / "small", tmp_path / "big"):
-        assert own < 0.3 * whole and most < 1.3 * own
+        assert own < 0.3 * whole and most < 1.65 * own
     (tmp_path / "big" / "model.safetensors").unlink()

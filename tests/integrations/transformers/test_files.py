@@ -8,9 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
+from transformers.utils import logging
 
 import ep_layers as ep
-from ep_layers.integrations.transformers import checkpoint, enable, from_pretrained, saving
+from ep_layers.integrations.transformers import enable, from_pretrained, saving
 from tests.backends import on, on_ranks
 from tests.integrations.transformers import models
 
@@ -36,26 +37,15 @@ def edit_weights(folder, changes):
 
 
 def without_the_last_expert(env, folder):
-    with pytest.raises(ep.InvalidInput, match="lacks the file 'elsewhere'") as error:
-        models.load(env, folder / "without")
+    with pytest.raises(ep.InvalidInput, match=r"experts\.gate_up_proj") as error:
+        models.load(env, folder)
     assert ("on rank 1" in str(error.value)) == (env.rank == 0)
-    model = models.load(env, folder / ["without", "model"][env.rank])
-    for name, want in models.build("olmoe").named_parameters():
-        assert torch.equal(model.get_parameter(name), models.own_part(name, want, env.group))
 
 
 @on("cpu")
-def test_a_rank_needs_only_its_own_experts_files(ranks, folder, tmp_path):
-    without = shutil.copytree(folder, tmp_path / "without")
-    files = dict.fromkeys(load_file(folder / "model.safetensors"), "here")
-    (without / "model.safetensors").rename(without / "here")
-    (without / INDEX).write_text(json.dumps({"weight_map": files | {LAST_EXPERT: "elsewhere"}}))
-    ranks.run(without_the_last_expert, 2, tmp_path)
-
-
-def test_tensors_are_read_in_pieces(folder):
-    with mock.patch.object(checkpoint, "_PIECE_BYTES", 900):
-        models.assert_same_weights(from_pretrained(folder, ep_group=None), models.build("olmoe"))
+def test_a_tensor_that_one_rank_lacks_raises_on_all(ranks, folder):
+    edit_weights(folder, {LAST_EXPERT: None})
+    ranks.run(without_the_last_expert, 2, folder)
 
 
 def test_a_name_on_the_hub_is_found_in_its_cache(folder, tmp_path):
@@ -66,11 +56,12 @@ def test_a_name_on_the_hub_is_found_in_its_cache(folder, tmp_path):
     models.assert_same_weights(model, models.build("olmoe"))
 
 
-def test_unused_tensors_get_a_warning(folder, caplog):
-    from_pretrained(folder, ep_group=None)
-    assert not caplog.records
-    from_pretrained(folder, ep_group=None, num_hidden_layers=1)
-    assert "'model.layers.1.input_layernorm.weight'" in caplog.text
+def test_unused_tensors_get_a_warning(folder):
+    with mock.patch.object(logging.get_logger("transformers.modeling_utils"), "warning") as warn:
+        from_pretrained(folder, ep_group=None)
+        assert not warn.called
+        from_pretrained(folder, ep_group=None, num_hidden_layers=1)
+    assert "model.layers.1.input_layernorm.weight" in warn.call_args.args[0]
 
 
 def test_a_dequantised_copy_may_have_kept_its_configuration(folder):
@@ -86,18 +77,20 @@ def write_index(folder, files):
 
 FLOAT8 = torch.zeros(24, 32, dtype=torch.float8_e4m3fn)
 DAMAGE = {
-    "architecture 'llama' .*Llama": lambda f: edit_json(
-        f / "config.json", model_type="llama", architectures=["Llama"]
-    ),
-    "architecture 'unheard_of'": lambda f: edit_json(f / "config.json", model_type="unheard_of"),
+    "Llama.* has no module on": lambda f: edit_json(f / "config.json", model_type="llama"),
+    "unheard_of": lambda f: edit_json(f / "config.json", model_type="unheard_of"),
     "quantised .*'mxfp4'": lambda f: edit_json(
         f / "config.json", quantization_config={"quant_method": "mxfp4"}
     ),
     "quantised .*F8_E4M3": lambda f: edit_weights(f, {LAST_EXPERT: FLOAT8}),
-    "hidden_act is 'relu'": lambda f: edit_json(f / "config.json", hidden_act="relu"),
-    r"shape \[24, 32\].*\[8, 32\]": lambda f: edit_json(f / "config.json", intermediate_size=8),
-    f"no tensor '{LAST_EXPERT}'": lambda f: edit_weights(f, {LAST_EXPERT: None}),
-    "no tensor 'lm_head.weight'": lambda f: edit_weights(f, {"lm_head.weight": None}),
+    "'act_fn.weight' besides": lambda f: edit_json(f / "config.json", hidden_act="prelu"),
+    r"shape \[8, 32, 24\].*\[8, 32, 8\]": lambda f: edit_json(
+        f / "config.json", intermediate_size=8
+    ),
+    "lacks 'model.layers.1.mlp.experts.gate_up_proj', or a part": lambda f: edit_weights(
+        f, {LAST_EXPERT: None}
+    ),
+    "lacks 'lm_head.weight'": lambda f: edit_weights(f, {"lm_head.weight": None}),
     "safetensors' is damaged": lambda f: (f / "model.safetensors").write_text("cut short"),
     "has neither": lambda f: (f / "model.safetensors").unlink(),
     "config.json": lambda f: (f / "config.json").unlink(),
@@ -125,9 +118,11 @@ def test_an_option_that_cannot_be_followed_is_refused(folder, option):
 def test_enable_refuses_what_it_cannot_serve_and_leaves_it_whole(env):
     model = models.build("mixtral")
     for message, given, options in [
-        ("architecture 'llama'", models.build("llama"), {}),
-        ("no Qwen3MoeExperts", models.build("qwen3_moe", mlp_only_layers=[0, 1]), {}),
+        ("Llama.* has no module on", models.build("llama"), {}),
+        ("common experts interface", models.build("qwen3_moe", mlp_only_layers=[0, 1]), {}),
         ("model is a Sequential", torch.nn.Sequential(model), {}),
+        ("kernels lack", models.build("mixtral", hidden_act="relu"), {"fused": True}),
+        ("redundant_experts", model, {"redundant_experts": -1}),
         ("dequantize", model, {"dequantize": False}),
         ("transport is 'pigeon'", model, {"transport": "pigeon"}),
         ("multiple of the group's 2", models.build("mixtral", num_local_experts=3), {}),

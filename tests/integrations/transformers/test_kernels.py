@@ -7,8 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ep_layers as ep
+from ep_layers.integrations.transformers import enable
 from tests.backends import on
-from tests.integrations.transformers import models
+from tests.integrations.transformers import adapters, models
 from tests.modules.traces import kernels_of
 
 pytestmark = on("peer")
@@ -90,3 +91,46 @@ def test_our_kernels_run_and_are_as_accurate_as_transformers(ranks, tmp_path):
                 assert ran == list(patterns), names
             saved = AutoModelForCausalLM.from_pretrained(tmp_path / "second")
             models.assert_same_weights(saved, whole)
+
+
+def with_lora(env, kind, split):
+    """Returns the kernels that ran."""
+
+    def adapted(prepare):
+        base = prepare(fix_routes(models.build(kind, torch.bfloat16, **SIZES).to(env.device)))
+        model = adapters.adapt(base, "parameters", r=16)
+        return model, [name for name, p in model.named_parameters() if p.requires_grad]
+
+    def ours(model):
+        if split:
+            return enable(model, env.group, transport=env.transport, fused=env.uses_kernels or None)
+        model.set_experts_implementation("ep_layers")
+        return model
+
+    def as_held(name, grad):
+        """PEFT's gradient, as this rank has it."""
+        if not split:
+            return grad
+        if "lora_B" in name:
+            grad = grad.view(len(grad), -1, models.EXPERTS).permute(2, 0, 1)
+        return grad.reshape(env.num_ranks, -1)[env.rank]
+
+    (model, names), (plain, _) = adapted(ours), adapted(lambda model: model)
+    batches = range(env.num_ranks) if split else [env.rank]
+    have, rounded = results(model, env, [env.rank]), results(plain, env, batches)
+    exact = results(copy.deepcopy(plain).float(), env, batches)
+    ep.check(model)
+    errors = torch.zeros(2, len(names))
+    for place, name in enumerate(names):
+        want = as_held(name, exact[name]).flatten()
+        for which, grad in enumerate([have[name], as_held(name, rounded[name])]):
+            errors[which, place] = (grad.flatten() - want).norm() / want.norm()
+    assert errors[0].mean() < 1.5 * errors[1].mean() and errors[0].max() < 3 * errors[1].max()
+    return {name for name, *_ in kernels_of(lambda: results(model, env, [env.rank]))}
+
+
+def test_lora_runs_in_the_fused_kernels_and_is_as_accurate_as_pefts(ranks):
+    with ranks.within(240).throwaway(2) as own:
+        for kind, split in ("qwen3_moe", False), ("qwen3_moe", True), ("gpt_oss", True):
+            for names in own.run(with_lora, 2, kind, split):
+                assert any(re.search(KERNELS[2], name) for name in names), names

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 from unittest import mock
 
 import pytest
@@ -10,9 +11,9 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 import ep_layers as ep
-from ep_layers.integrations.transformers import enable, from_pretrained
+from ep_layers.integrations.transformers import enable, from_pretrained, layout
 from ep_layers.modules.experts import gather
-from ep_layers.modules.experts.experts import Experts
+from ep_layers.modules.experts.base import ForeignExperts
 from tests.backends import on, on_ranks
 from tests.integrations.transformers import models
 
@@ -103,31 +104,6 @@ def test_dtypes_ties_and_buffers_are_those_of_transformers(kind, dtype, tmp_path
     assert ours.config._attn_implementation == "eager"
 
 
-@on_ranks(4, "cpu")
-def test_ranks_generate_for_different_numbers_of_steps(env):
-    """Two replicas of two ranks, which never wait for each other."""
-    group = env.subgroups([[0, 1], [2, 3]])
-    whole = models.build("mixtral").eval()
-    model = enable(copy.deepcopy(whole), group)
-    ids = prompt(env.rank)[:1]
-    stop = whole.generate(ids, max_new_tokens=3)[0, -1].item()
-    cases = {
-        0: [{"eos_token_id": stop}, {"cache_implementation": "static", "max_new_tokens": 1}, {}],
-        1: [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2, "synced_gpus": True}],
-    }
-    for case in cases[env.rank % 2][: 3 if env.rank < 2 else 1]:
-        options = {"max_new_tokens": 8} | case
-        want = whole.generate(ids, **options | {"synced_gpus": False})
-        assert torch.equal(model.generate(ids, **options), want)
-        assert (want.shape[1] - ids.shape[1] <= 3) == (env.rank % 2 == 0 and bool(case))
-
-    if env.rank < 2:
-        kind, text = [(ep.EPError, "failed on rank 1"), (ValueError, "misspelt")][env.rank]
-        with pytest.raises(kind, match=text):
-            model.generate(ids, max_new_tokens=2, **{"misspelt": 1} if env.rank else {})
-    assert torch.equal(model.generate(ids, max_new_tokens=2), whole.generate(ids, max_new_tokens=2))
-
-
 @on_ranks(2, "cpu")
 @pytest.mark.parametrize("kind", ["olmoe", "gpt_oss"])
 def test_dispatcher_options_autocast_and_a_rank_with_no_rows(env, kind):
@@ -152,14 +128,46 @@ def test_gpt_oss_is_rearranged_for_the_fused_kernels_only_on_many_rows(num_token
     whole = models.build("gpt_oss")
     model = enable(copy.deepcopy(whole), None)
     ids = torch.arange(num_tokens)[None]
-    plain = mock.patch.object(Experts, "_compute", autospec=True, side_effect=Experts._compute)
+    spy = mock.patch.object(layout, "matrices_of", side_effect=layout.matrices_of)
     with (
-        mock.patch.object(Experts, "can_gather", return_value=True),
+        mock.patch.object(ForeignExperts, "can_gather", return_value=True),
         mock.patch.object(gather, "only_copies", return_value=False),
-        plain as usual_path,
+        spy as read,
     ):
         for each in model, whole:
             each(ids, labels=ids).loss.backward()
-    assert usual_path.called == copies
+    assert {call.args[-1] for call in read.call_args_list} == {copies}
     for (name, have), want in zip(model.named_parameters(), whole.parameters(), strict=True):
         models.assert_near(have.grad, want.grad, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "builtin"),
+    [
+        ("silu", "swiglu"),
+        ("gelu_new", "geglu"),
+        ("gelu", None),
+        ("quick_gelu", None),
+        ("mish", None),
+    ],
+)
+def test_only_an_equal_activation_is_taken_for_a_built_in_one(name, builtin):
+    whole = models.build("olmoe", hidden_act=name)
+    model = enable(copy.deepcopy(whole), None)
+    assert model.model.layers[0].mlp.experts.builtin == builtin
+    models.assert_near(*(models.forward(each, 0).logits for each in (model, whole)), "logits")
+
+
+@pytest.mark.parametrize("change", [{"limit": 7.5}, {"limit": 6e4}, {"alpha": 1.7}], ids=str)
+def test_another_clamp_is_not_taken_for_gpt_osss(change):
+    module = models.build("gpt_oss").model.layers[0].mlp.experts
+    assert layout.builtin_activation(module) == "clamped_swiglu"
+    vars(module).update(change)
+    assert layout.builtin_activation(module) is None
+
+
+def test_a_model_with_all_its_experts_is_copied_and_pickled():
+    model = enable(models.build("gpt_oss"), None)
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert torch.equal(models.forward(twin, 0).logits, models.forward(model, 0).logits)
+        assert isinstance(twin.model.layers[0].mlp.experts.dispatcher, ep.Dispatcher)
