@@ -179,7 +179,7 @@ def sources_in(*folders: str) -> list[str]:
 
 EXTENSIONS = []
 if NVCC:
-    SOURCES = sources_in(".", "common", "normal", "low_latency", "experts", "lending")
+    SOURCES = sources_in(".", "common", "normal", "low_latency", "experts", "lending", "deep_ep")
     EXTENSIONS.append(Extension("ep_layers._C", SOURCES))
 if NVCC and NVSHMEM:
     SOURCES = [*sources_in("low_latency", "nvshmem"), str(CSRC / "common/leave.cu")]

@@ -152,3 +152,63 @@ class Extension:
     def fp8_wire_bytes(self, hidden: int, /) -> int: ...
     def state_words(self, num_routes: int, num_local_experts: int, /) -> int: ...
     def list_words(self, num_visits: int, num_routes: int, /) -> int: ...
+    def count_routes(
+        self,
+        sizes: tuple[int, int, int, int, int, int, int],
+        ids: tuple[int, bool],
+        counts: int,
+        in_rank: int,
+        device: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def pack_routes(
+        self,
+        sizes: tuple[int, int, int, int, int, int, int],
+        ids: tuple[int, bool],
+        weights: int,
+        scales: tuple[int, int, int],
+        firsts: tuple[int, bool],
+        words: int,
+        tally: int,
+        device: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def unpack_routes(
+        self,
+        sizes: tuple[int, int, int, int, int, int, int],
+        words: int,
+        end: int,
+        ids: tuple[int, bool],
+        weights: int,
+        scales: tuple[int, int, int],
+        tally: int,
+        alignment: int,
+        totals: int,
+        device: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def find_ends(
+        self,
+        num_local_experts: int,
+        counts: int,
+        offsets: int,
+        ends: int,
+        totals: int,
+        device: int,
+        stream: int,
+        /,
+    ) -> None: ...
+    def find_origins(
+        self,
+        plan: args.PlanArgs,
+        low_latency: bool,
+        num_ranks: int,
+        rank: int,
+        origins: int,
+        device: int,
+        stream: int,
+        /,
+    ) -> None: ...

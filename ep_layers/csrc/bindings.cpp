@@ -9,6 +9,7 @@
 #include <string>
 #include <tuple>
 
+#include "deep_ep/routes.h"
 #include "experts/gemm.h"
 #include "launcher.h"
 #include "mapping.h"
@@ -235,6 +236,13 @@ void launch_gemm(int gemm, bool is_half, const GemmFields& fields, int num_sms, 
                        num_sms, cluster_size, device, stream);
 }
 
+void find_origins(const PlanFields& plan, bool low_latency, int num_ranks, int rank,
+                  Address origins, int device, Address stream) {
+  deep_ep::launch(
+      deep_ep::OriginsArgs{plan_of(plan), low_latency, num_ranks, rank, at<int>(origins)}, device,
+      stream);
+}
+
 void bind_mapping(py::module_& m) {
   py::register_exception<OutOfMemory>(m, "OutOfMemory", PyExc_RuntimeError);
   py::enum_<Sharing>(m, "Sharing")
@@ -353,6 +361,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("add_clock", ep::add_clock, ep::WithoutGil());
   m.def("load_gemms", ep::experts::load_gemms, ep::WithoutGil());
   m.def("launch_gemm", ep::launch_gemm, ep::WithoutGil());
+  m.def("find_origins", ep::find_origins, ep::WithoutGil());
+  ep::deep_ep::bind(m);
   ep::bind_mapping(m);
   ep::bind_arguments(m);
   ep::bind_launcher(m);

@@ -36,6 +36,8 @@ def _outline(annotation):
         return ["tuple", *(word for hint in hints for word in _outline(hint)), "]"]
     if typing.get_origin(annotation) is list:
         return ["sequence", *_outline(annotation.__args__[0]), "]"]
+    if typing.get_origin(annotation) is tuple:
+        return ["tuple", *(word for hint in annotation.__args__ for word in _outline(hint)), "]"]
     if isinstance(annotation, types.UnionType):
         return [word for member in annotation.__args__ for word in _outline(member)]
     return [{"NoneType": "None", "bytes": "str"}.get(annotation.__name__, annotation.__name__)]

@@ -1,17 +1,38 @@
-"""The interface of DeepEP V1's `Buffer`, on our Dispatcher. See docs/guides/deepep.md."""
+"""The interfaces of DeepEP V1 and V2, on our Dispatcher. See docs/guides/deepep.md."""
 
 import sys
 
 import torch
 
 from ep_layers.errors import EPError
-from ep_layers.integrations.deep_ep import buffer, utils
+from ep_layers.integrations.deep_ep import buffer, elastic, utils
 from ep_layers.integrations.deep_ep.buffer import Buffer
+from ep_layers.integrations.deep_ep.elastic import ElasticBuffer, EPBuffer
+from ep_layers.integrations.deep_ep.handle import EPHandle
 from ep_layers.integrations.deep_ep.utils import Config, EventHandle, EventOverlap
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "install", "topk_idx_t"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPBuffer",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "install",
+    "topk_idx_t",
+]
 
 topk_idx_t = torch.int64
+# Where DeepEP's versions keep those names.
+_MODULES = {
+    "buffer": buffer,
+    "buffers.legacy": buffer,
+    "buffers.elastic": elastic,
+    "buffers.ep": elastic,
+    "utils": utils,
+    "utils.event": utils,
+}
 
 
 def install() -> None:
@@ -26,4 +47,4 @@ def install() -> None:
             f"deep_ep has already been imported, from {getattr(other, '__file__', None)}; "
             "call install() before the first import of it"
         )
-    sys.modules.update({"deep_ep": ours, "deep_ep.buffer": buffer, "deep_ep.utils": utils})
+    sys.modules.update({f"deep_ep.{name}": each for name, each in _MODULES.items()}, deep_ep=ours)

@@ -10,19 +10,21 @@ from torch import Tensor
 
 from ep_layers.errors import InvalidInput
 from ep_layers.integrations.deep_ep import normal_mode
-from ep_layers.integrations.deep_ep.dispatchers import Dispatchers
+from ep_layers.integrations.deep_ep.dispatchers import (
+    Dispatchers,
+    require_group,
+    require_unset,
+    unsupported,
+)
 from ep_layers.integrations.deep_ep.low_latency_mode import LowLatencyHandle, LowLatencyMode
-from ep_layers.integrations.deep_ep.normal_mode import NormalHandle, Rows
+from ep_layers.integrations.deep_ep.normal_mode import NormalHandle
 from ep_layers.integrations.deep_ep.packers import Format
+from ep_layers.integrations.deep_ep.rows import Rows
 from ep_layers.integrations.deep_ep.streams import Streams
 from ep_layers.integrations.deep_ep.utils import Config, EventHandle, EventOverlap
-from ep_layers.validation import check_group, check_size
+from ep_layers.validation import check_size
 
 _NO_MASKS = "a missing rank raises PeerTimeout, and ranks cannot be masked"
-
-
-def _unsupported(what: str, fix: str) -> NoReturn:
-    raise InvalidInput(f"{what} is not supported by ep_layers' Buffer; {fix}")
 
 
 class Buffer:
@@ -56,13 +58,12 @@ class Buffer:
         comm: object = None,
     ) -> None:
         if group is None and comm is not None:
-            _unsupported("comm", "pass a ProcessGroup as group")
-        if (group := check_group("group", group)) is None:
-            raise InvalidInput("group is None, but must be a ProcessGroup that holds this rank")
+            unsupported("comm", "pass a ProcessGroup as group")
+        group = require_group(group)
         if enable_shrink:
-            _unsupported("enable_shrink=True", _NO_MASKS)
+            unsupported("enable_shrink=True", _NO_MASKS)
         if low_latency_mode and not allow_nvlink_for_low_latency_mode:
-            _unsupported("allow_nvlink_for_low_latency_mode=False", "leave it True")
+            unsupported("allow_nvlink_for_low_latency_mode=False", "leave it True")
         self.group, self.rank, self.group_size = group, group.rank(), group.size()
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
@@ -265,6 +266,7 @@ class Buffer:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        **others: object,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Callable[[], None] | None]:
         """Send each token to its experts, with no CPU-GPU synchronization.
 
@@ -280,13 +282,13 @@ class Buffer:
             use_ue8m0: Whether to pack four such scales in an int32. H is then a multiple of 512.
             async_finish: Whether to return an event. The call stays on the current stream.
             return_recv_hook: Whether to return a hook that completes the call, and no event.
+            **others: Options of DeepEP's forks, such as `use_nvfp4`. They must be None or False.
 
         Returns:
             The `[L, C, H]` rows, paired with their scales if `use_fp8`, each expert's number of
             rows (`[L]` int32), a handle, an event, and the hook or None.
         """
-        if dispatch_wait_recv_cost_stats is not None:
-            _unsupported("dispatch_wait_recv_cost_stats", "leave it None")
+        require_unset(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats, **others)
         if use_fp8 and use_ue8m0 and not round_scale:
             raise InvalidInput("use_ue8m0=True needs round_scale=True; set both or neither")
         blocking = LowLatencyMode.is_blocking(async_finish, return_recv_hook)
@@ -314,6 +316,7 @@ class Buffer:
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        **others: object,
     ) -> tuple[Tensor, EventOverlap, Callable[[], None] | None]:
         """Send the experts' rows back, and take each token's weighted sum.
 
@@ -323,16 +326,15 @@ class Buffer:
             topk_weights: `[T, K]` float32 weights.
             use_logfmt, combine_wait_recv_cost_stats: Only the default is supported.
             zero_copy: Whether to read `get_next_low_latency_combine_buffer` in place of `x`.
-            async_finish, return_recv_hook: As for `low_latency_dispatch`.
+            async_finish, return_recv_hook, **others: As for `low_latency_dispatch`.
             out: A contiguous, 16-byte aligned `[T, H]` tensor for the result.
 
         Returns:
             The `[T, H]` sums, an event, and the hook or None.
         """
         if use_logfmt:
-            _unsupported("use_logfmt=True", "leave it False, and rows travel exactly")
-        if combine_wait_recv_cost_stats is not None:
-            _unsupported("combine_wait_recv_cost_stats", "leave it None")
+            unsupported("use_logfmt=True", "leave it False, and rows travel exactly")
+        require_unset(combine_wait_recv_cost_stats=combine_wait_recv_cost_stats, **others)
         blocking = LowLatencyMode.is_blocking(async_finish, return_recv_hook)
         y, hook = self._low_latency.combine(
             x, topk_idx, topk_weights, handle, zero_copy, out, blocking
@@ -356,7 +358,7 @@ class Buffer:
         Args:
             *args, **kwargs: Ignored.
         """
-        _unsupported("get_local_buffer_tensor", "the window is private; allocate a tensor")
+        unsupported("get_local_buffer_tensor", "the window is private; allocate a tensor")
 
     def low_latency_update_mask_buffer(self, *args: object, **kwargs: object) -> NoReturn:
         """Not supported: it raises `InvalidInput`.
@@ -364,7 +366,7 @@ class Buffer:
         Args:
             *args, **kwargs: Ignored.
         """
-        _unsupported("low_latency_update_mask_buffer", _NO_MASKS)
+        unsupported("low_latency_update_mask_buffer", _NO_MASKS)
 
     def low_latency_query_mask_buffer(self, *args: object, **kwargs: object) -> NoReturn:
         """Not supported: it raises `InvalidInput`.
@@ -372,11 +374,11 @@ class Buffer:
         Args:
             *args, **kwargs: Ignored.
         """
-        _unsupported("low_latency_query_mask_buffer", _NO_MASKS)
+        unsupported("low_latency_query_mask_buffer", _NO_MASKS)
 
     def low_latency_clean_mask_buffer(self) -> NoReturn:
         """Not supported: it raises `InvalidInput`."""
-        _unsupported("low_latency_clean_mask_buffer", _NO_MASKS)
+        unsupported("low_latency_clean_mask_buffer", _NO_MASKS)
 
 
 def _num_sms(config: Config | None) -> int:

@@ -2,13 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TypedDict
+from typing import NoReturn, TypedDict
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.errors import CapacityExceeded, EPError, InvalidInput
 from ep_layers.transport.header import Operation
+from ep_layers.validation import check_group, check_tensor
 
 
 class _SharedOptions(TypedDict, total=False):
@@ -20,11 +23,12 @@ class _SharedOptions(TypedDict, total=False):
 class Dispatchers:
     """A Buffer learns its shapes from its calls, and makes a Dispatcher for each set of them."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, tells_limits_apart: bool = False) -> None:
         self.group, self.rank, self.num_ranks = group, group.rank(), group.size()
         self.options: _SharedOptions = {}
         self._made: dict[tuple[object, ...], Dispatcher] = {}
-        self._closed = False
+        self._tells_limits_apart, self._closed = tells_limits_apart, False
+        self._everyone: dict[torch.device, Tensor] = {}
 
     def get(
         self,
@@ -33,11 +37,13 @@ class Dispatchers:
         max_recv_rows: int | None = None,
         quantization: str | None = None,
         max_tokens_per_rank: int | None = None,
+        expert_alignment: int = 1,
     ) -> Dispatcher:
-        """`max_tokens_per_rank` counts only when the other arguments are new."""
+        """Unless limits are told apart, `max_tokens_per_rank` counts only when the rest are new."""
         if self._closed:
             raise EPError("this Buffer has been destroyed; make a new one")
-        key = num_experts, mode, max_recv_rows, quantization
+        limit = max_tokens_per_rank if self._tells_limits_apart else None
+        key = num_experts, mode, max_recv_rows, quantization, expert_alignment, limit
         if key not in self._made:
             self._made[key] = Dispatcher(
                 num_experts,
@@ -45,11 +51,24 @@ class Dispatchers:
                 mode=mode,
                 max_tokens_per_rank=max_tokens_per_rank,
                 max_recv_rows=max_recv_rows,
+                expert_alignment=expert_alignment,
                 quantization=quantization,
                 dequantize=quantization is None,
                 **self.options,
             )
         return self._made[key]
+
+    def gatherer(self) -> Dispatcher:
+        return self.get(self.num_ranks, "normal", self.num_ranks, None, 1)
+
+    def gather(self, words: Tensor) -> Tensor:
+        """Every rank's int32 `words` [W] as [R, W], in one launch and with no synchronization."""
+        if (ids := self._everyone.get(words.device)) is None:
+            with torch.inference_mode(False):  # the copy ends before any stream reads it
+                ids = torch.tensor([range(self.num_ranks)], dtype=torch.int32, device=words.device)
+            self._everyone[words.device] = ids
+        row, unread = words[None].view(torch.float32), ids.view(torch.float32)
+        return self.gatherer().dispatch(row, ids, unread).tokens.view(torch.int32)
 
     def any_of(self, mode: str) -> Dispatcher | None:
         return next((each for each in self._made.values() if each.mode == mode), None)
@@ -85,6 +104,41 @@ def tell_peers(dispatcher: Dispatcher, error: EPError, num_transfers: int) -> EP
     for _ in range(num_transfers):
         connection_of(dispatcher).refuse(Operation.COMBINE, named)
     return named
+
+
+def with_sms(dispatcher: Dispatcher, num_sms: int) -> Dispatcher:
+    connection_of(dispatcher).set_num_sms(num_sms)
+    return dispatcher
+
+
+def unsupported(what: str, fix: str) -> NoReturn:
+    raise InvalidInput(f"{what} is not supported by ep_layers' Buffer; {fix}")
+
+
+def require_unset(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            unsupported(name, "leave it out")
+
+
+def require_group(value: object) -> dist.ProcessGroup:
+    if (group := check_group("group", value)) is None:
+        raise InvalidInput("group is None, but must be a ProcessGroup that holds this rank")
+    return group
+
+
+def check_in_place(name: str, tensor: Tensor, alignment: int) -> None:
+    if not tensor.is_contiguous() or tensor.data_ptr() % alignment:
+        raise InvalidInput(
+            f"{name} is written in place, so it must be contiguous and {alignment}-byte aligned"
+        )
+
+
+def check_totals(totals: Tensor | None, num_local: int, device: torch.device) -> None:
+    if totals is not None:
+        name = "cumulative_local_expert_recv_stats"
+        check_tensor(name, totals, [num_local], [torch.int32], device)
+        check_in_place(name, totals, 4)
 
 
 def local_experts(name: str, num_experts: int, num_ranks: int) -> int:

@@ -13,11 +13,13 @@ from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.errors import CapacityExceeded, InvalidInput, RankMismatch
 from ep_layers.integrations.deep_ep.dispatchers import (
     Dispatchers,
+    check_in_place,
+    check_totals,
     local_experts,
     telling_peers,
 )
-from ep_layers.integrations.deep_ep.normal_mode import Rows
 from ep_layers.integrations.deep_ep.packers import Format, Packer, packer_for
+from ep_layers.integrations.deep_ep.rows import Rows
 from ep_layers.plan import Plan
 from ep_layers.transport.header import DTYPES
 from ep_layers.validation import INDEX_DTYPES, check_size, check_tensor
@@ -68,10 +70,7 @@ class LowLatencyMode:
             check_tensor("x", x, ("T", "H"), DTYPES[:3], device)
             check_tensor("topk_idx", topk_idx, (len(x), "K"), INDEX_DTYPES, device)
             _check_limits(x, topk_idx, max_tokens, form)
-            if totals is not None:
-                name = "cumulative_local_expert_recv_stats"
-                check_tensor(name, totals, [num_local], [torch.int32], device)
-                _check_in_place(name, totals, 4)
+            check_totals(totals, num_local, device)
             packer.check_repeats(topk_idx)
         got, hook = packer.dispatch(x, topk_idx, totals, form.ue8m0, blocking)
         sizes = max_tokens, x.shape[1], num_experts
@@ -105,7 +104,7 @@ class LowLatencyMode:
                 out = x.new_empty(routes[0], x.shape[2])
             else:
                 check_tensor("out", out, (routes[0], x.shape[2]), [x.dtype], device)
-                _check_in_place("out", out, 16)
+                check_in_place("out", out, 16)
         return out, packer.combine(x, topk_weights, handle.plan, out, blocking)
 
     def combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
@@ -163,10 +162,3 @@ def _check_limits(x: Tensor, topk_idx: Tensor, max_tokens: int, form: Format) ->
 def _check_hidden(hidden: int, step: int, who: str) -> None:
     if hidden % step:
         raise InvalidInput(f"x has hidden size {hidden}, but {who} needs a multiple of {step}")
-
-
-def _check_in_place(name: str, tensor: Tensor, alignment: int) -> None:
-    if not tensor.is_contiguous() or tensor.data_ptr() % alignment:
-        raise InvalidInput(
-            f"{name} is written in place, so it must be contiguous and {alignment}-byte aligned"
-        )

@@ -1,4 +1,4 @@
-"""Which stream a normal-mode call runs on."""
+"""Which stream a call runs on, unless it is one of V1's low-latency calls."""
 
 from collections.abc import Callable, Iterator
 from typing import TypeVarTuple
@@ -26,18 +26,23 @@ class Streams:
         self,
         call: Callable[[], tuple[*Results]],
         inputs: tuple[object, ...],
-        previous_event: EventOverlap | None,
+        previous: object,
         async_finish: bool,
     ) -> tuple[*Results, EventOverlap]:
-        """The results of `call`, which reads `inputs`, and then an event."""
-        start = getattr(previous_event, "event", None)
+        """The results of `call`, which reads `inputs`, and then an event.
+
+        `previous` is an EventOverlap or EventHandle to wait for, or None. In a tuple of those, the
+        first stands for the caller's stream, and the others are waited for as well.
+        """
+        events = previous if isinstance(previous, tuple) else (previous,)
+        start, *others = (getattr(event, "event", event) for event in events)
         tensors = list(_cuda_tensors(inputs))
         if not tensors:
             return *call(), EventOverlap(EventHandle() if async_finish else None)
         caller = torch.cuda.current_stream()
         if not async_finish:
-            if start is not None:
-                start.current_stream_wait()
+            for event in filter(None, (start, *others)):
+                event.current_stream_wait()
             self._follow_side(caller)
             return *call(), EventOverlap()
 
@@ -45,7 +50,8 @@ class Streams:
         for tensor in tensors:
             tensor.record_stream(side)
         with torch.cuda.stream(side):
-            start.current_stream_wait()
+            for event in filter(None, (start, *others)):
+                event.current_stream_wait()
             results = call()
             done = EventHandle()
         for tensor in _cuda_tensors(results):

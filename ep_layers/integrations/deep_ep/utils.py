@@ -1,10 +1,12 @@
 """DeepEP's small classes: its tuning settings and its events."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
+from ep_layers.errors import InvalidInput
 from ep_layers.validation import check_size
 
 
@@ -70,13 +72,44 @@ class EventOverlap:
     event: EventHandle | None = None
     extra_tensors: tuple[torch.Tensor, ...] | None = None
 
-    def current_stream_wait(self) -> None:
-        """Make the current stream wait for the event."""
+    def __post_init__(self) -> None:
+        self._hook: Callable[[], object] | None = None
+        self._releases = False
+
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Make the current stream wait for the event.
+
+        Args:
+            release_handle: Whether to drop the event afterwards.
+
+        Returns:
+            The first time, what the hook returns: the results of a call with `defer_epilogue`.
+            Otherwise None.
+        """
         if self.event is not None:
             self.event.current_stream_wait()
+        if release_handle:
+            self.event = None
+        hook, self._hook = self._hook, None
+        return None if hook is None else hook()
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
+        """Have the next wait call a function.
+
+        Args:
+            hook_after_wait: The function. An event takes only one.
+        """
+        if self._hook is not None:
+            raise InvalidInput("this event has a hook already; wait for it first")
+        self._hook = hook_after_wait
+
+    def __call__(self, release_handle: bool = False) -> Self:
+        self._releases = release_handle
+        return self
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.current_stream_wait()
+        self.current_stream_wait(self._releases)
+        self._releases = False

@@ -17,6 +17,16 @@ def new_buffer(env, for_graphs=False, **arguments):
     return buffer
 
 
+def new_elastic_buffer(env, for_graphs=False, kind=deep_ep.ElasticBuffer, **arguments):
+    group = env.fresh_group() if for_graphs else env.group
+    buffer = kind(group, num_gpu_timeout_secs=20, **arguments)
+    buffer._dispatchers.options |= {
+        "transport": env.transport,
+        "ranks_per_node": env.ranks_per_node,
+    }
+    return buffer
+
+
 def launches(env):
     return kernels.launch_count() if env.transport == "peer" else 0
 

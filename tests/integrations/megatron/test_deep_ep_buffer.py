@@ -1,6 +1,7 @@
-"""Stock Megatron, with its own DeepEP flags on our Buffer, matches its all-to-all dispatcher."""
+"""Stock Megatron, with its own DeepEP flags on our Buffers, matches its all-to-all dispatcher."""
 
 import contextlib
+import dataclasses
 import runpy
 import sys
 from unittest import mock
@@ -23,26 +24,41 @@ CASES = [
 ]
 
 
+def forget_deep_ep():
+    names = [name for name in sys.modules if name.partition(".")[0] == "deep_ep"]
+    return {name: sys.modules.pop(name) for name in names}
+
+
 @contextlib.contextmanager
 def imported_after_install():
     """These ranks have long since imported Megatron, so its DeepEP module is run again."""
     from megatron.core.transformer.moe import fused_a2a, token_dispatcher
 
     names = "fused_dispatch", "fused_combine", "set_deepep_num_sms"
-    before = {name: sys.modules.pop(name, None) for name in ("deep_ep", "deep_ep.utils")}
+    names += "deepepv2_dispatch", "deepepv2_combine"
+    before = forget_deep_ep()
     deep_ep.install()
     try:
         module = runpy.run_path(fused_a2a.__file__)
     finally:
-        for name in ("deep_ep", "deep_ep.buffer", "deep_ep.utils"):
-            del sys.modules[name]
-        sys.modules.update({name: each for name, each in before.items() if each})
-    with mock.patch.multiple(token_dispatcher, **{name: module[name] for name in names}):
+        forget_deep_ep()
+        sys.modules.update(before)
+    found = {name: module[name] for name in names if name in module}
+    with mock.patch.multiple(token_dispatcher, **found):
         yield module["get_buffer"].__globals__
 
 
 @compare.each(CASES)
 def test_flex_on_our_buffer_matches_all_to_all(env, case):
+    assert_matches(env, case, "deepep", "_buffer", deep_ep.Buffer)
+
+
+@compare.each([dataclasses.replace(case, since=(0, 21)) for case in CASES])
+def test_flex_on_our_elastic_buffer_matches_all_to_all(env, case):
+    assert_matches(env, case, "deepepv2", "_elastic_buffer", deep_ep.ElasticBuffer)
+
+
+def assert_matches(env, case, backend, variable, kind):
     def run(**flags):
         config = models.make_config(env, Layout(), **case.both, **flags)
         if case.steps == 1:
@@ -55,9 +71,9 @@ def test_flex_on_our_buffer_matches_all_to_all(env, case):
     stock, config = run()
     before = compare.launches(env)
     with imported_after_install() as module:
-        ours, _ = run(**FLEX)
-    buffer = module["_buffer"]
-    assert isinstance(buffer, deep_ep.Buffer)
+        ours, _ = run(**FLEX | {"moe_flex_dispatcher_backend": backend})
+    buffer = module[variable]
+    assert isinstance(buffer, kind)
     buffer.check()
     assert env.transport != "peer" or compare.launches(env) > before
     buffer.destroy()
