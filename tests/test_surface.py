@@ -27,6 +27,7 @@ import torch
 import ep_layers as ep
 from ep_layers import routing_trace
 from ep_layers.integrations import deep_ep, megatron, slurm
+from ep_layers.integrations.deep_ep import __main__ as deep_ep_command
 from ep_layers.tools import cli
 from ep_layers.tools.bench.report.results import add_ratios
 from tests.backends import on, on_ranks
@@ -286,7 +287,12 @@ def test_a_section_is_as_listed(section):
 @on_ranks(1, "cpu")
 def test_deep_ep_is_as_listed(env):
     built = deep_ep.Buffer(env.group), deep_ep.Config(), deep_ep.EventHandle()
-    found = describe_module(deep_ep, *built, deep_ep.EventOverlap())
+    built += deep_ep.ElasticBuffer(env.group), deep_ep.EPBuffer(env.group), deep_ep.EventOverlap()
+    ids = torch.zeros(1, 1, dtype=torch.int64)
+    handle = built[3].dispatch(ids.float(), ids, num_experts=1, num_max_tokens_per_rank=1)[3]
+    found = describe_module(deep_ep, *built, handle)
+    found |= flags_of("python -m", deep_ep_command.add_arguments(argparse.ArgumentParser()))
+    del found["EPHandle()"]  # only a dispatch makes one
     assert found == listed("integrations.deep_ep"), ADVICE
 
 
