@@ -141,7 +141,9 @@ class Runner(ExpertModule):
             # The kernels need a copy in their layout. It pays once the unfused activations would
             # take more memory, and so never in decoding.
             worth_copying = 4 * num_rows > len(module.down_proj) * tokens.shape[-1]
-            if worth_copying and experts.can_gather(tokens, num_rows):
+            # Before a backward pass the ranks must choose alike, or a recompute is out of step.
+            must_agree = self.sharding.group is not None and torch.is_grad_enabled()
+            if (worth_copying or must_agree) and experts.can_gather(tokens, num_rows):
                 return experts
         gate = layout.gate_of(module)
         return ForeignExperts(functools.partial(read, False), *sizes, activation=gate, fused=False)

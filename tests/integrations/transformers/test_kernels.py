@@ -76,19 +76,13 @@ def compare(env, kind, folder, fused):
 
 
 def test_our_kernels_run_and_are_as_accurate_as_transformers(ranks, tmp_path):
-    # On so few rows, gpt-oss is fused only on request.
-    cases = [
-        ("qwen3_moe", None, KERNELS),
-        ("gpt_oss", True, KERNELS),
-        ("gpt_oss", None, KERNELS[:2]),
-    ]
     with ranks.within(240).throwaway(2) as own:  # a profiler leaves its hooks on later launches
-        for kind, fused, patterns in cases:
+        for kind, fused in ("qwen3_moe", None), ("gpt_oss", None), ("gpt_oss", False):
             whole = models.build(kind, torch.bfloat16, **SIZES)
             whole.save_pretrained(tmp_path / "first")
             for names in own.run(compare, 2, kind, tmp_path, fused):
                 ran = [p for p in KERNELS if any(re.search(p, name) for name in names)]
-                assert ran == list(patterns), names
+                assert ran == list(KERNELS[: 2 if fused is False else 3]), names
             saved = AutoModelForCausalLM.from_pretrained(tmp_path / "second")
             models.assert_same_weights(saved, whole)
 
@@ -103,7 +97,7 @@ def with_lora(env, kind, split):
 
     def ours(model):
         if split:
-            return enable(model, env.group, transport=env.transport, fused=env.uses_kernels or None)
+            return enable(model, env.group, transport=env.transport)
         model.set_experts_implementation("ep_layers")
         return model
 
