@@ -92,15 +92,15 @@ def _run_locally(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor
 
 
 def _distribute(
-    stock: Callable[..., Any], cls: type, model: PreTrainedModel, config: Any, meshes: Any
+    stock: Callable[..., Any], cls: type, model: Any, distributed_config: Any, mesh_manager: Any
 ) -> PreTrainedModel:
     """An `EPImplementation` sees one module, but generating and training concern the model."""
-    if config is not None and config.ep_implementation.partition("(")[0] == NAME:
-        _require_untied(model, config)
+    if mesh_manager is not None and distributed_config.ep_implementation.split("(")[0] == NAME:
+        _require_untied(model, distributed_config)
         model.ep_plan = _plan_for(model)
-    model = stock(cls, model, config, meshes)
+    model = stock(cls, model, distributed_config, mesh_manager)
     if runners := split_runners(model):
-        copies = [meshes.get_mesh(name) for name in ("dp_replicate", "efsdp")]
+        copies = [mesh_manager.get_mesh(name) for name in ("dp_replicate", "efsdp")]
         for runner in runners:
             runner.usage.replicas = [mesh.get_group() for mesh in copies if mesh.size() > 1]
         generation.attach(model)
@@ -138,10 +138,10 @@ def _load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs)
 
 
-def _choose_experts(stock: Callable[..., str], model: PreTrainedModel, name: str | None) -> str:
-    if name == NAME:
+def _choose_experts(stock: Callable[..., str], model: Any, requested_experts: str | None) -> str:
+    if requested_experts == NAME:
         trainer.install()
-    return stock(model, name)
+    return stock(model, requested_experts)
 
 
 def _on_wrapping(parent: nn.Module, attribute: str, child: nn.Module | None) -> None:

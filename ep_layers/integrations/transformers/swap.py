@@ -1,6 +1,7 @@
 """Splits the experts of a model that is already built."""
 
 import functools
+import sys
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.distributed.parallel_utils import replace_layer_number_by_wildcard
 
 from ep_layers.errors import InvalidInput
-from ep_layers.integrations.transformers import generation, layout
+from ep_layers.integrations.transformers import generation, layout, trainer
 from ep_layers.integrations.transformers.experts import Runner, require_known
 from ep_layers.integrations.transformers.saving import save_pretrained
 from ep_layers.modules.registry import live_experts
@@ -55,6 +56,8 @@ def enable(
             part._init_weights = functools.partial(_init_weights, part)
     if runner.sharding.group is not None:
         model.base_model.register_forward_pre_hook(_refuse_trainer)  # type: ignore[union-attr]
+    elif "transformers.trainer" in sys.modules:
+        trainer.install()
     hooks.install()
     return model
 

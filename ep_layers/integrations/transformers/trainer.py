@@ -12,7 +12,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 from torch.distributed.fsdp import FSDPModule
+from torch.optim import Optimizer
 from transformers import PreTrainedModel
 from transformers.distributed.checkpoint import (
     load_optimizer_distributed,
@@ -71,33 +74,47 @@ def _init(
         args.save_only_model = False
 
 
-def _save_optimizer(stock: Callable[..., None], trainer: Any, folder: str) -> None:
+def _save_optimizer(stock: Callable[..., None], trainer: Any, output_dir: str) -> None:
     if not is_plugged_in(trainer.model):
-        return stock(trainer, folder)
+        return stock(trainer, output_dir)
     reshard(trainer.model)
-    place = os.path.join(folder, _OPTIMIZER)
+    place = os.path.join(output_dir, _OPTIMIZER)
     save_optimizer_distributed(trainer.model, trainer.optimizer.optimizer, place)
     if trainer.args.should_save:
-        torch.save(trainer.lr_scheduler.state_dict(), os.path.join(folder, _SCHEDULER))
+        torch.save(trainer.lr_scheduler.state_dict(), os.path.join(output_dir, _SCHEDULER))
 
 
-def _load_optimizer(stock: Callable[..., None], trainer: Any, folder: str | None) -> None:
-    if folder is None or not is_plugged_in(trainer.model):
-        return stock(trainer, folder)
-    if os.path.isdir(place := os.path.join(folder, _OPTIMIZER)):
-        load_optimizer_distributed(trainer.model, trainer.optimizer.optimizer, place)
-        state = torch.load(os.path.join(folder, _SCHEDULER), weights_only=True)
+def _load_optimizer(stock: Callable[..., None], trainer: Any, checkpoint: str | None) -> None:
+    if checkpoint is None or not is_plugged_in(trainer.model):
+        return stock(trainer, checkpoint)
+    if os.path.isdir(place := os.path.join(checkpoint, _OPTIMIZER)):
+        _expect_saved_state(trainer.model, optimizer := trainer.optimizer.optimizer, place)
+        load_optimizer_distributed(trainer.model, optimizer, place)
+        state = torch.load(os.path.join(checkpoint, _SCHEDULER), weights_only=True)
         trainer.lr_scheduler.load_state_dict(state)
     elif os.path.isfile(f"{place}.pt"):
         raise InvalidInput(
-            f"{folder!r} has the optimizer of a run without a DistributedConfig, which a split "
+            f"{checkpoint!r} has the optimizer of a run without a DistributedConfig, which a split "
             "model cannot resume; load that folder with from_pretrained, and start a new run"
         )
 
 
-def _resume(stock: Callable[..., None], trainer: Any, folder: str, model: Any = None) -> None:
-    if not _read_weights(trainer, folder):
-        stock(trainer, folder, model)
+def _expect_saved_state(model: nn.Module, optimizer: Optimizer, place: str) -> None:
+    """A weight that has had no gradient, as a vision tower's on text, has no state to load."""
+    saved = FileSystemReader(place).read_metadata().state_dict_metadata
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    blank = get_optimizer_state_dict(model, optimizer, options=options)
+    absent = {id(value) for key, value in blank.items() if f"optimizer.{key}" not in saved}
+    for state in optimizer.state.values():
+        if any(id(value) in absent for value in state.values()):
+            state.clear()
+
+
+def _resume(
+    stock: Callable[..., None], trainer: Any, resume_from_checkpoint: str, model: Any = None
+) -> None:
+    if not _read_weights(trainer, resume_from_checkpoint):
+        stock(trainer, resume_from_checkpoint, model)
 
 
 def _load_best(stock: Callable[..., None], trainer: Any) -> None:

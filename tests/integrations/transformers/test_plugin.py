@@ -78,6 +78,11 @@ def test_redundant_experts_change_no_result(world, tmp_path):
 
 def options(env, folder):
     compare(env, folder, True, tp_size=2)
+    model = adapters.adapt(plugged.load(folder, dtype=torch.bfloat16), "parameters")
+    loss_of(model, env.rank).backward()
+    assert {p.grad.to_local().dtype for p in model.parameters() if p.requires_grad} == {
+        torch.float32
+    }
     model = plugged.load(folder, ep_size=1)  # only FSDP2
     model.set_experts_implementation("ep_layers")
     model, plain = (adapters.adapt(each, "parameters") for each in (model, models.build("mixtral")))

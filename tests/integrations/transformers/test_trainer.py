@@ -1,6 +1,7 @@
 """The stock Trainer and SFTTrainer, against transformers' `all_to_all` and against one process."""
 
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import ep_layers as ep
-from ep_layers.integrations.transformers import enable
+from ep_layers.integrations.transformers import enable, from_pretrained
 from tests.integrations.transformers import adapters, models, plugged
 
 SETTINGS = {
@@ -124,6 +125,11 @@ def back_to_the_best(env, folder):
     settings |= {"eval_strategy": "steps", "metric_for_best_model": "loss"}
     fit(trainer_for(plugged.load(folder / "base"), folder / "ours", **settings))
 
+    for resume in None, folder / "idle/checkpoint-2":  # the second layer gets no gradient
+        model = plugged.load(folder / "base")
+        model.model.layers[1].forward = lambda hidden_states, *args, **kwargs: hidden_states + 0
+        fit(trainer_for(model, folder / ("resumed" if resume else "idle")), resume)
+
     env.barrier()
     if env.rank == 0:
         shutil.rmtree(folder / "ours/checkpoint-2/optimizer")
@@ -133,8 +139,9 @@ def back_to_the_best(env, folder):
         fit(trainer_for(plugged.load(folder / "base"), folder / "x"), folder / "ours/checkpoint-2")
 
 
-def test_the_best_model_is_loaded_at_the_end(world, folder):
+def test_the_best_model_is_loaded_and_weights_with_no_gradient_resume(world, folder):
     world.run(back_to_the_best, 2, folder)
+    assert_same_files(folder / "idle", folder / "resumed", atol=0)
     assert_same_files(folder / "ours", folder / "ours/checkpoint-1", atol=0)
 
 
@@ -146,9 +153,11 @@ def test_one_process_resumes_its_experts(folder):
 
     logs = fit(trainer("ours", "ep_layers"))
     assert logs == pytest.approx(fit(trainer("theirs", "eager")), rel=1e-4)
-    fit(trainer("resumed", "ep_layers"), folder / "ours/checkpoint-2")
     assert_same_files(folder / "ours", folder / "theirs")
-    assert_same_files(folder / "ours", folder / "resumed", atol=0)
+    own = trainer_for(from_pretrained(folder / "base", ep_group=None), folder / "own")
+    for resumed in trainer("resumed", "ep_layers"), own:
+        fit(resumed, folder / "ours/checkpoint-2")
+        assert_same_files(folder / "ours", Path(resumed.args.output_dir), atol=0)
 
 
 def with_enable(env, folder):
