@@ -1,5 +1,6 @@
 """DeepEP V2's buffer, with DeepEP's names of calls and arguments."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -21,12 +22,11 @@ _Event = EventHandle | EventOverlap | None
 _ONLY_EXPERTS = "it does expert parallelism alone, so use DeepEP itself for that"
 _LENDS_NONE = "its experts stay on their ranks"
 # Calls that raise, by how their names start.
-_OTHER_CALLS = ("engram_", "get_engram_", "pp_", "get_pp_", "agrs_", "get_agrs_", "all_gather")
-_OTHER_CALLS += ("create_agrs_", "destroy_agrs_", "lb_")
+_OTHER_CALLS = re.compile(r"(get_|create_|destroy_)?(engram|pp|agrs|lb)_|all_gather")
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
-    if not name.startswith(_OTHER_CALLS):
+    if not _OTHER_CALLS.match(name):
         raise AttributeError(f"ep_layers' ElasticBuffer has no attribute {name!r}")
     fix = _LENDS_NONE if name.startswith("lb_") else _ONLY_EXPERTS
     return lambda *args, **kwargs: unsupported(name, fix)

@@ -35,7 +35,7 @@ def imported_after_install():
     from megatron.core.transformer.moe import fused_a2a, token_dispatcher
 
     names = "fused_dispatch", "fused_combine", "set_deepep_num_sms"
-    names += "deepepv2_dispatch", "deepepv2_combine"
+    names += "deepepv2_dispatch", "deepepv2_combine", "get_elastic_buffer"
     before = forget_deep_ep()
     deep_ep.install()
     try:
