@@ -21,6 +21,7 @@ from ep_layers.integrations.deep_ep.dispatchers import (
 from ep_layers.integrations.deep_ep.packers import Format, Packer, packer_for
 from ep_layers.integrations.deep_ep.rows import Rows
 from ep_layers.plan import Plan
+from ep_layers.training.reducer import eagerly
 from ep_layers.transport.header import DTYPES
 from ep_layers.validation import INDEX_DTYPES, check_size, check_tensor
 
@@ -51,6 +52,7 @@ class LowLatencyMode:
             raise InvalidInput("async_finish and return_recv_hook exclude each other; set one")
         return not return_recv_hook
 
+    @eagerly
     def dispatch(
         self,
         x: Tensor,
@@ -77,6 +79,7 @@ class LowLatencyMode:
         handle = LowLatencyHandle(got.tokens, got.ranges, *sizes, packer, got.plan)
         return got.rows if got.scales is None else (got.rows, got.scales), got.counts, handle, hook
 
+    @eagerly
     def combine(
         self,
         x: Tensor,

@@ -6,6 +6,7 @@ from typing import TypeVarTuple
 import torch
 
 from ep_layers.integrations.deep_ep.utils import EventHandle, EventOverlap
+from ep_layers.training.reducer import eagerly
 
 Results = TypeVarTuple("Results")
 
@@ -21,6 +22,7 @@ class Streams:
             self._side = torch.cuda.Stream(priority=-1)
         return self._side
 
+    @eagerly
     @torch.no_grad()
     def run(
         self,

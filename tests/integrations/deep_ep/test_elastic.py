@@ -275,3 +275,15 @@ def test_a_graph_follows_new_routes(env, limit):
             rank_ends = Wanted(shape, env.rank, expands, 1, limit).rank_ends
             assert handle.psum_num_recv_tokens_per_scaleup_rank.tolist() == rank_ends
     buffer.check()
+
+
+@on_ranks(1, "cpu")
+def test_the_compiler_leaves_the_calls_alone(env):
+    shape, buffer = SHAPES[1], new_elastic_buffer(env, num_max_tokens_per_rank=5)
+
+    def trip(x, ids):
+        rows, _, _, handle, _ = buffer.dispatch(x, ids, num_experts=shape.num_experts)
+        return buffer.combine(rows, handle)[0]
+
+    y = torch.compile(trip, backend="eager")(shape.ranks[0].x, shape.ranks[0].ids)
+    assert_sums(shape, y, wanted_sums(shape, 0, expands=False))
