@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_layers.autograd import first_derivative_only
 from ep_layers.kernels.experts.problem import Thin
 from ep_layers.kernels.experts.segments import Rows
 from ep_layers.kernels.experts.stack import Stack
@@ -16,7 +15,6 @@ from ep_layers.kernels.join import Join
 from ep_layers.modules.experts.activations import Activation, activate
 from ep_layers.modules.experts.grouped_gemm import (
     ALIGNMENT,
-    Gemm,
     LoopedGemm,
     MaskedGemm,
     library_gemm,
@@ -153,33 +151,3 @@ class EagerSegments:
 def transport_of(got: Dispatched) -> Transport[Any] | None:
     """The transport that tells the other ranks if backward fails. Rows made by hand have none."""
     return got.plan.transport if isinstance(got.plan, TransportPlan) else None
-
-
-def grouped_linear(rows: Tensor, weight: Tensor, gemm: Gemm) -> Tensor:
-    """rows [N, in], weight [E/R, out, in] -> [N, out]."""
-    return _Linear.apply(rows, weight, gemm)
-
-
-def scaled_bias(scales: Tensor, bias: Tensor, gemm: Gemm) -> Tensor:
-    """Each row's expert's bias times the row's scale.
-
-    As a GEMM, its gradient is summed in float32 and in a fixed order, unlike a gather's.
-    """
-    padding = (0, ALIGNMENT - 1)
-    columns, matrices = F.pad(scales[:, None], padding), F.pad(bias[..., None], padding)
-    return grouped_linear(columns, matrices, gemm)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, gemm: Gemm) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        ctx.gemm = gemm
-        return gemm.rows(rows, weight.mT)
-
-    @staticmethod
-    @first_derivative_only
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), grad = ctx.saved_tensors, grad.contiguous()
-        grad_rows = ctx.gemm.rows(grad, weight) if ctx.needs_input_grad[0] else None
-        return grad_rows, ctx.gemm.wgrad(grad, rows) if ctx.needs_input_grad[1] else None, None
