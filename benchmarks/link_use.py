@@ -38,8 +38,8 @@ def transfers(job, num_sms):
     weights, ids = torch.rand(NUM_TOKENS, NUM_EXPERTS, device=job.device).topk(TOP_K)
     encodings = {
         "Dispatch": {},
-        "FP8 dispatch, expanded": {"quantization": "fp8_block128"},
-        "FP8 dispatch, kept in FP8": {"quantization": "fp8_block128", "dequantize": False},
+        "FP8 dispatch to bf16 rows": {"quantization": "fp8_block128"},
+        "FP8 dispatch to FP8 rows": {"quantization": "fp8_block128", "dequantize": False},
     }
     for name, options in encodings.items():
         dispatcher = ep.Dispatcher(NUM_EXPERTS, job.group, num_sms=num_sms, timeout=20, **options)
@@ -62,17 +62,19 @@ def idle_share(job, dispatcher, transfer):
     began, ended = timeline[:16].view(torch.int64).tolist()
     first, last = max(from_all(began)) // BIN_NS, ended // BIN_NS
     bins = torch.arange(first, last + 1, device=job.device) % NUM_BINS
-    return 1 - timeline[16:][bins].float().mean().item(), len(bins) * BIN_NS / 1e3
+    busy = timeline[16:][bins].nonzero().flatten().tolist()
+    idle = busy[0], busy[-1] + 1 - busy[0] - len(busy), len(bins) - 1 - busy[-1]
+    return sum(idle) / len(bins), *(count * BIN_NS / 1e3 for count in (len(bins), *idle))
 
 
 def measure_idle(job, args):
-    job.say("Transfer,SMs,Time (µs),Share with nothing in flight on the link")
+    job.say("Transfer,SMs,Time (µs),Idle at first (µs),In between (µs),At last (µs),Idle share")
     for num_sms in args.sms or [16, 8]:
         for name, dispatcher, _, transfer in transfers(job, num_sms):
             runs = [idle_share(job, dispatcher, transfer) for _ in range(REPEATS)]
-            share, time = map(median, zip(*runs, strict=True))
+            share, *times = map(median, zip(*runs, strict=True))
             dispatcher.check()
-            job.say(f"{name},{num_sms},{time:.0f},{share:.1%}")
+            job.say(f"{name},{num_sms},{','.join(f'{time:.0f}' for time in times)},{share:.1%}")
 
 
 def measure_rates(job, args):

@@ -1,12 +1,12 @@
 """The layer's step beside its experts' alone, on a node in miniature.
 
-    export CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=12.5
     ep-layers launch --ranks 8 benchmarks/node_in_miniature.py
 
-MPS then holds each rank to 16 of a Hopper's SMs, of which a transfer takes 2. A step lasts about
+Each rank has 16 of a Hopper's SMs to itself, of which a transfer takes 2. A step lasts about
 8 times as long as on 8 GPUs, with transfers and GEMMs near their real proportion. It is a forward
 and backward pass with E=128 and given routes. The ways take turns, and a figure is the median, over
-the rounds, of the slowest rank's time.
+the rounds, of the slowest rank's time. Without `num_sms`, the forward combine's last sums, which
+cross no link, take all 16 SMs.
 """
 
 import argparse
@@ -18,23 +18,34 @@ from statistics import median
 
 import torch
 import torch.distributed as dist
+from sm_partition import confine, sms_in_use
 
 import ep_layers as ep
 from ep_layers.tools.bench.cases import LAYER_SHAPES
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from job import main
+import job as jobs
 
-NUM_EXPERTS, TRANSFER_SMS, ROUND_SECONDS = 128, 2, 0.25
+NUM_EXPERTS, RANK_SMS, TRANSFER_SMS, ROUND_SECONDS = 128, 16, 2, 0.25
+
+
+def main(measure, args):
+    def confined(job, args):
+        confine(job.rank, job.size, RANK_SMS)
+        sms = from_all(sms_in_use())
+        if {*map(len, sms)} != {RANK_SMS} or len(set().union(*sms)) != job.size * RANK_SMS:
+            raise RuntimeError(f"the ranks do not have {RANK_SMS} SMs each to themselves: {sms}")
+        measure(job, args)
+
+    jobs.main(confined, args)
 
 
 def new_layer(job, shape, **options):
     _, hidden, width, _, top_k = LAYER_SHAPES[shape]
     torch.manual_seed(0)
     options |= {"device": job.device, "dtype": torch.bfloat16, "timeout": 20}
-    return ep.EPMoELayer(
-        hidden, width, NUM_EXPERTS, top_k, ep_group=job.group, num_sms=TRANSFER_SMS, **options
-    )
+    options.setdefault("num_sms", TRANSFER_SMS)
+    return ep.EPMoELayer(hidden, width, NUM_EXPERTS, top_k, ep_group=job.group, **options)
 
 
 def new_inputs(job, shape, bias=0):
@@ -112,7 +123,6 @@ def show_kernels(job, step):
 
 
 def measure(job, args):
-    job.say(f"# {torch.cuda.get_device_properties(job.device).multi_processor_count} SMs per rank")
     job.say("Shape,Way,Step (ms),÷ the experts alone")
     for shape in args.shapes:
         layer, inputs = new_layer(job, shape), new_inputs(job, shape)
@@ -120,21 +130,24 @@ def measure(job, args):
         num_tokens, top_k = inputs[1].shape
         sizes = {"max_tokens_per_rank": num_tokens, "max_recv_rows": num_tokens * (top_k + 1)}
         static = new_layer(job, shape, **sizes)
-        chunked.experts = static.experts = layer.experts
+        free = new_layer(job, shape, num_sms=None)
+        chunked.experts = static.experts = free.experts = layer.experts
         steps = {
             "The experts alone": experts_step(layer, *inputs),
-            "Default options": layer_step(layer, *inputs),
+            "The layer": layer_step(layer, *inputs),
+            "Without num_sms": layer_step(free, *inputs),
             "Static shapes": layer_step(static, *inputs),
             "Transfers apart": layer_step(layer, *inputs, on_combine=lambda x: None),
             "Two chunks": layer_step(chunked, *inputs),
         }
         times = medians(steps, args.rounds)
         ep.check(layer)
+        assert free.dispatcher.num_sms == TRANSFER_SMS
         for name, time in times.items():
             job.say(f"{shape},{name},{time:.2f},{time / times['The experts alone']:.3f}")
         for name in args.profile:
             show_kernels(job, steps[name])
-        del layer, chunked, static, steps, inputs
+        del layer, free, chunked, static, steps, inputs
         torch.cuda.empty_cache()
 
 

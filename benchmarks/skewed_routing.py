@@ -1,6 +1,6 @@
 """The layer's step under skewed routing, with and without redundant experts.
 
-    CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=12.5 ep-layers launch --ranks 8 benchmarks/skewed_routing.py
+    ep-layers launch --ranks 8 benchmarks/skewed_routing.py
 
 node_in_miniature.py describes the method. The shape is qwen's. Each expert's bias is normal with a
 spread of 0.7 or 1.5, or 2.2 for those of rank 0. `--routing FILE` adds each call of a recording of

@@ -64,7 +64,7 @@ using OutputFields = std::tuple<Address, Address, Address, bool, std::optional<P
 using DispatchFields =
     std::tuple<PlanFields, std::optional<RoutingFields>, Address, OutputFields, bool, Address>;
 using CombineFields = std::tuple<PlanFields, Address, Address, Address, bool, Address, Address,
-                                 bool, Address, Address>;
+                                 bool, Address, Address, int>;
 using ForwardingFields = std::tuple<PlanFields, ForwardingStep, Address, Address, OutputFields>;
 using WeightGradFields = std::tuple<PlanFields, int, int, Address, Address, Address, Address>;
 using GemmFields =
@@ -152,13 +152,13 @@ void dispatch(Launcher& launcher, const DispatchFields& fields, const SettingsFi
 void combine(Launcher& launcher, const CombineFields& fields, const SettingsFields& settings,
              Address stream, bool blocking, int steps, Address saved_sequence, uint64_t report_id) {
   const auto& [plan, rows, weights, y, has_values, values, route_values, by_route, route_weights,
-               finished] = fields;
+               finished, summing_sms] = fields;
   Operation op = operation_of(settings, steps, saved_sequence, report_id);
   op.plan = plan_of(plan);
-  launcher.combine(
-      settings_of(settings, blocking), stream,
-      {op, at<char>(rows), at<float>(weights), at<char>(y), has_values, at<float>(values),
-       at<float>(route_values), by_route, at<float>(route_weights), at<uint32_t>(finished)});
+  launcher.combine(settings_of(settings, blocking), stream,
+                   {op, at<char>(rows), at<float>(weights), at<char>(y), has_values,
+                    at<float>(values), at<float>(route_values), by_route, at<float>(route_weights),
+                    at<uint32_t>(finished), summing_sms});
 }
 
 void forwarding(Launcher& launcher, const ForwardingFields& fields, const SettingsFields& settings,

@@ -49,6 +49,7 @@ struct CombineArgs {
   // Normal mode, where this kernel starts beside the GEMM that writes `rows`: the rows that it has
   // finished in each group of experts, counted as common/groups.h says. Or null.
   const uint32_t* finished;
+  int summing_sms;  // with `finished`: those of a second launch for the last sums, or 0
 };
 
 struct WeightGradArgs {

@@ -282,8 +282,14 @@ void Launcher::combine(Settings settings, uintptr_t caller, CombineArgs args) {
   const auto dtype = static_cast<DType>(args.op.header.dtype);
   settings.follows = args.finished != nullptr;
   const bool in_bulk = buffer_bytes_for(settings, args.op.header) > 0;
-  launch(low_latency_ ? pushes_.combine(dtype) : combine_kernel(dtype, in_bulk), settings, caller,
-         args.op, &args);
+  const void* kernel = low_latency_ ? pushes_.combine(dtype) : combine_kernel(dtype, in_bulk);
+  if (settings.follows && args.summing_sms > settings.num_sms) {
+    args.op.steps = kSend;
+    launch(kernel, settings, caller, args.op, &args);
+    args.op.steps = kReceive, args.op.report_id = 0, args.finished = nullptr;
+    settings.num_sms = args.summing_sms, settings.follows = false;
+  }
+  launch(kernel, settings, caller, args.op, &args);
 }
 
 void Launcher::forwarding(Settings settings, uintptr_t caller, ForwardingStep step,

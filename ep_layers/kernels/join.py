@@ -24,6 +24,7 @@ class Join:
         self.transfer_sms, self.max_delay_ns = transfer_sms, max_delay_ns
         self.landed = 0  # the address of flags that a dispatch sets
         self.finished = 0  # the address of counts that a GEMM keeps
+        self.gemm_sms = 0  # that GEMM's, which are idle once it has ended
         self.held: list[Tensor] = []  # the dispatch reads these, so no GEMM may get their memory
 
     def address(self, part: int) -> int:

@@ -83,6 +83,7 @@ class CombineArgs(NamedTuple):
     by_route: bool = False
     route_weights: int = 0
     finished: int = 0
+    summing_sms: int = 0
 
 
 class ForwardingArgs(NamedTuple):

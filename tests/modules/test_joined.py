@@ -156,12 +156,13 @@ def _large_inputs(env, layer, seed, num_tokens=2100):
 
 def _soak(env, static, local_experts, rounds):
     sizes = {"max_tokens_per_rank": 2100, "max_recv_rows": 8400 * env.num_ranks}
-    layer = _large(env, local_experts, **sizes if static else {})
+    layer = _large(env, local_experts, num_sms=[2, None][env.rank % 2], **sizes if static else {})
     counts = [2100, 2100, 0, 77, 1500, 2100, 2100]
     problems = [_large_inputs(env, layer, n, counts[(n + env.rank) % 7]) for n in range(4)]
     expected = [step(layer, *inputs, on_dispatch=apart) for inputs in problems]
     transport = connection_of(layer.dispatcher).connected()
     wrong = torch.zeros((), dtype=torch.int64, device=env.device)
+    num_joined = 0
     try:
         with joined(env):
             for number in range(rounds):
@@ -171,11 +172,14 @@ def _soak(env, static, local_experts, rounds):
                 for have, want in zip(results, expected[number % 4], strict=True):
                     wrong += (have != want).sum()
                 joins = {problem.gemm: problem.join for _, problem in seen}
-                assert joins[Gemm.UP].landed and joins[Gemm.DOWN].finished
-                assert joins[Gemm.DOWN_BACKWARD].landed
+                if seen and seen[0][0] == "hopper":  # unless this rank has next to no rows
+                    assert joins[Gemm.UP].landed and joins[Gemm.DOWN].finished
+                    assert joins[Gemm.DOWN_BACKWARD].landed
+                    num_joined += 1
     finally:
         transport.set_probe(None)
     ep.check(layer)
+    assert num_joined >= rounds / 4
     return int(wrong)
 
 

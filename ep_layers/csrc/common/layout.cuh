@@ -157,7 +157,7 @@ struct Control {
   // The owner's alone.
   uint64_t sequence;  // of the last operation opened; 64 bits never wrap
   uint32_t gave_up;
-  uint32_t is_half_done;  // the last operation is a dispatch whose second launch is still to come
+  uint32_t is_half_done;  // the last operation's second launch is still to come
   WindowTable window;
   Progress progress;
   Peer peers[kMaxRanks];
@@ -260,7 +260,8 @@ struct Plan {
 };
 
 // An operation may be two launches. In normal mode that is a dispatch whose host has to learn N
-// before it can allocate the rows. In low-latency mode it is any start and its hook.
+// before it can allocate the rows, or a combine that sums on more SMs than it sends on. In
+// low-latency mode it is any start and its hook.
 enum Steps { kSend = 1, kReceive = 2 };
 
 // What every kernel that takes part in an operation is told.

@@ -33,16 +33,19 @@ class WorkCounter {
   __device__ WorkCounter(Phase* phase, int total) : phase_(phase), total_(max(total, 1)) { draw(); }
 
   // The task that `next` would give.
-  __device__ bool peek(int& task) const {
+  __device__ bool peek(int& task) {
+    if (!has_drawn_) draw();
     const uint32_t drawn = __shfl_sync(kAllLanes, drawn_, 0);
     task = drawn;
     return drawn < total_;
   }
 
-  __device__ bool next(int& task) {
+  // If it draws ahead, that latency passes while the caller works, but the warp holds two tasks.
+  __device__ bool next(int& task, bool draws_ahead = true) {
     if (!peek(task)) return false;
     ++num_taken_;
-    draw();  // its latency passes while the caller works
+    has_drawn_ = false;
+    if (draws_ahead) draw();
     return true;
   }
 
@@ -72,10 +75,12 @@ class WorkCounter {
  private:
   __device__ void draw() {
     if (lane_idx() == 0) drawn_ = atomicAdd(&phase_->next, 1u);
+    has_drawn_ = true;
   }
 
   Phase* phase_;
   uint32_t total_, drawn_ = 0, num_taken_ = 0;
+  bool has_drawn_ = false;
 };
 
 // How many items make one task: at most `most`, and fewer where warps would be left idle.

@@ -8,6 +8,8 @@
 // published. It never waits for them there, so a block waits for other ranks' rows only when no
 // send is left to take.
 //
+// The last sums may be a second launch, on more SMs. That one finds all its flags set.
+//
 // Flags.
 //   header_flags[r]    publishes r's header, and that r no longer uses its window.
 //   data_flags[r]      publishes the slots and values that r wrote into this rank's window. The
@@ -61,22 +63,22 @@ class Receiver {
 
   __device__ int num_tasks() const { return ceil_div(num_tokens_, batch_); }
 
-  __device__ bool sum_if_ready() {
+  __device__ bool is_ready() {
     int task;
     if (!work_.peek(task)) return false;
     const int last_token = min((task + 1) * batch_, num_tokens_) - 1;
-    return sent_.include(last_token / tokens_per_slice(num_tokens_), buffer_) && sum_next();
+    return sent_.include(last_token / tokens_per_slice(num_tokens_), buffer_);
   }
 
-  // For the whole block.
-  __device__ bool sum_the_rest() {
-    if (!block_wait_for_all(op_.channel, &Control::data_flags, sequence_)) return false;
+  __device__ void read() { sum_next(); }
+
+  // For the whole grid, behind data_flags.
+  __device__ void sum_the_rest() {
     buffer_.acquire();
     count_sent(op_, op_.header.row_bytes());
     if (args_.has_values) collect_values(args_, values_of(op_, op_.channel.rank));
     while (sum_next()) {
     }
-    return true;
   }
 
  private:
@@ -141,61 +143,47 @@ __device__ void send(const CombineArgs& args, uint64_t sequence, Buffer& buffer,
   const int num_visits = op.plan.state->num_visits;
   const Visit* visits = args.finished ? op.plan.visits_by_last : op.plan.visits;
   const VisitRange range = range_of_lane(args);
-  // The last tasks are short, because what is summed after them leaves the link idle.
-  const int most = (row_bytes >= 8192 ? 4 : 16) / (lane_idx() < kNumGroups - 3 ? 1 : 4);
-  GroupedWork work(&channel.own()->progress.send, kNumGroups, range.count,
-                   items_per_task(num_visits, most),
-                   args.has_values ? ceil_div(num_visits, 32) : 0);
   // Beside a GEMM, a token's last expert on any rank is seldom an early one.
   const bool is_sliced = !args.finished && pays_to_slice(channel, num_visits * row_bytes);
-  const int sums_per_send = is_sliced ? min(receiver.num_tasks() / work.total() + 2, 8) : 0;
+  // What is summed after the last send leaves the link idle. So a slice has a task for each warp,
+  // and the last tasks are short.
+  int batch = items_per_task(num_visits, row_bytes >= 8192 ? 4 : 16);
+  if (is_sliced) batch = items_per_task(2 * range.count, batch);
+  if (lane_idx() >= kNumGroups - 2) batch = ceil_div(batch, 4);
+  GroupedWork work(&channel.own()->progress.send, kNumGroups, range.count, batch,
+                   args.has_values ? ceil_div(num_visits, 32) : 0);
 
   Summer summer(buffer, args.rows, args.weights, nullptr, row_bytes);
   summer.push_in_bulk(channel.probe.timeline);
   buffer.acquire();  // the bulk stores below come after the peers' last reads
   int num_finished = args.finished ? 0 : kNumGroups;
-  for (bool is_sending = true; is_sending;) {
-    Task task;
-    if (!(is_sending = work.next(task))) {
-      buffer.drain();
-      if (work.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
-    } else {
-      if (task.group >= num_finished) {
-        wait_for_gemm(args, task.group);
-        buffer.acquire();
-        num_finished = task.group + 1;
-      }
-      delay_at_random(channel.probe.max_delay_ns);
-      const int first = __shfl_sync(kAllLanes, range.start, task.group) + task.first;
-      if (task.extra >= 0) {
-        const int index = 32 * task.extra + lane_idx();
-        const uint64_t since = time_for(channel.probe.timeline);
-        if (index < num_visits) send_values(args, op.plan.visits[index]);
-        mark_busy(channel.probe.timeline, since, true);
-      } else if (task.count > 0) {
-        Sum sum = {};
-        if (lane_idx() < task.count) {
-          const Visit visit = visits[first + lane_idx()];
-          if (const int source = visit.source; source != channel.rank) {
-            sum = {window.base + source * window.bytes + visit.slot * row_bytes,
-                   op.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes)};
-          }
-        }
-        summer.run(sum, task.count);
-      }
-      if (is_sliced && task.group < kNumGroups - 1 && work.leaves_group()) {
-        buffer.drain();
-        if (work.finish_group(channel.own()->progress.sent, true)) {
-          signal_group(channel, task.group, sequence);
+  const auto push = [&](const Task& task) {
+    if (task.group >= num_finished) {
+      wait_for_gemm(args, task.group);
+      buffer.acquire();
+      num_finished = task.group + 1;
+    }
+    const int first = __shfl_sync(kAllLanes, range.start, task.group) + task.first;
+    if (task.extra >= 0) {
+      const int index = 32 * task.extra + lane_idx();
+      const uint64_t since = time_for(channel.probe.timeline);
+      if (index < num_visits) send_values(args, op.plan.visits[index]);
+      mark_busy(channel.probe.timeline, since, true);
+    } else if (task.count > 0) {
+      Sum sum = {};
+      if (lane_idx() < task.count) {
+        const Visit visit = visits[first + lane_idx()];
+        if (const int source = visit.source; source != channel.rank) {
+          sum = {window.base + source * window.bytes + visit.slot * row_bytes,
+                 op.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes)};
         }
       }
-      if (!work.peek(task)) continue;  // the other ranks wait for the end of this phase
+      summer.run(sum, task.count);
     }
-    const int num_sums = is_sending ? sums_per_send : is_sliced;
-#pragma unroll 1
-    for (int i = 0; i < num_sums && receiver.sum_if_ready(); ++i) {
-    }
-  }
+  };
+  const int sums_per_send = min(receiver.num_tasks() / work.total() + 2, 8);
+  send_and_read(channel, sequence, buffer, work, is_sliced ? kNumGroups - 1 : 0, push, receiver,
+                sums_per_send);
 }
 
 // Both ways to move rows in one kernel would need too many registers. With kBulk, only sums of over
@@ -204,24 +192,25 @@ template <typename T, bool kBulk>
 __global__ __launch_bounds__(kNumThreads,
                              1) void combine(const __grid_constant__ CombineArgs args) {
   const Operation& op = args.op;
-  const uint64_t sequence = op.channel.own()->sequence + 1;
+  const bool sends = op.steps & kSend, sums = op.steps & kReceive;
+  const uint64_t sequence = op.channel.own()->sequence + sends;
   start_clock(op);
   start_timeline(op.channel);
   Buffer buffer(kBulk ? op.channel.buffer_bytes : 0);
-  bool ok = open_on_plan(op, sequence);
+  bool ok = sends ? open_on_plan(op, sequence) : op.channel.own()->is_half_done;
   if (ok) {
     Receiver<std::conditional_t<kBulk, RowSummer<T, 1>, RowSummer<T>>> receiver(args, sequence,
                                                                                 buffer);
-    send(args, sequence, buffer, receiver);
+    if (sends) send(args, sequence, buffer, receiver);
     if (args.finished) follow_previous_kernel();  // y may be in memory that the GEMM reads
-    ok = receiver.sum_the_rest();
+    ok = block_wait_for_all(op.channel, &Control::data_flags, sequence);
+    if (ok && sums) receiver.sum_the_rest();
     buffer.drain();
+  } else if (args.finished) {
+    follow_previous_kernel();
   }
-  if (!ok) {
-    if (args.finished) follow_previous_kernel();
-    fill_with_nan(args);
-  }
-  close_operation(op.channel, sequence);
+  if (!ok && sums) fill_with_nan(args);
+  close_operation(op.channel, sequence, ok && !sums);
 }
 
 template <typename T>

@@ -70,14 +70,14 @@ __device__ bool open_with_new_plan(const DispatchArgs& args, uint64_t sequence) 
   return may_proceed(op.channel);
 }
 
-// Staging is many times as fast as pulling, so its groups grow: slice 0, slices 1 to 3, the rest.
-constexpr int kNumStagedGroups = 3;
+// Staging is faster than pulling, so its groups grow: 1, 2, 4 and the other 9 slices.
+constexpr int kNumStagedGroups = 4;
 
-__device__ int staged_group_of(int slice) { return (slice >= 1) + (slice >= 4); }
+__device__ int staged_group_of(int slice) { return (slice >= 1) + (slice >= 3) + (slice >= 7); }
 
 __device__ int first_staged_token(int group, int num_tokens) {
   if (group >= kNumStagedGroups) return num_tokens;
-  return min(group * group * tokens_per_slice(num_tokens), num_tokens);
+  return min(((1 << group) - 1) * tokens_per_slice(num_tokens), num_tokens);
 }
 
 // One warp's part in the lists and receive phases. T is the rows' type if they are cast to FP8, and
@@ -93,23 +93,26 @@ class Receiver {
         sent_(op_.channel, sequence),
         puller_(make_mover<T, false>(buffer, op_, args.output, op_.plan.state->num_visits)) {}
 
-  __device__ void pull_if_ready() {
+  // Whether the next pull reads only what has been published. It may copy lists to find out.
+  __device__ bool is_ready() {
     if (!has_begun_ && args_.makes_plan) {
-      if (!sent_.include(0, buffer_)) return;
+      if (!sent_.include(0, buffer_)) return false;
       WorkCounter lists = copy_lists(op_, args_.output.weights);
       lists.finish(false);
-      if (!lists.has_ended()) return;
+      if (!lists.has_ended()) return false;
     }
     if (!has_begun_) begin();
     Task task;
-    if (!work_.peek(task)) return;
+    if (!work_.peek(task)) return false;
     const Visit* visits = visits_of(task);
     int slice = 0;
     if (lane_idx() < task.count) {
       slice = visits[(task.first + lane_idx()) / puller_.pieces_per_row()].slice;
     }
-    if (sent_.include(staged_group_of(__reduce_max_sync(kAllLanes, slice)), buffer_)) pull_next();
+    return sent_.include(staged_group_of(__reduce_max_sync(kAllLanes, slice)), buffer_);
   }
+
+  __device__ void read() { pull_next(); }
 
   // For the whole block.
   __device__ bool pull_the_rest() {
@@ -148,7 +151,7 @@ class Receiver {
 
   __device__ bool pull_next() {
     Task task;
-    if (!work_.next(task)) return false;
+    if (!work_.next(task, true)) return false;
     const Channel& channel = op_.channel;
     const Visit* visits = visits_of(task);
     delay_at_random(channel.probe.max_delay_ns);
@@ -201,31 +204,16 @@ __device__ void send(const DispatchArgs& args, uint64_t sequence, Buffer& buffer
                    args.makes_plan ? sorter.num_chunks() : 0);
   const bool is_sliced = (op.steps & kReceive) && pays_to_slice(channel, num_tokens * x_bytes);
   buffer.acquire();  // the bulk stores come after the peers' last reads
-  for (bool is_sending = true; is_sending;) {
-    Task task;
-    if (!(is_sending = work.next(task))) {
-      buffer.drain();
-      if (work.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
-    } else {
-      delay_at_random(channel.probe.max_delay_ns);
-      if (task.extra >= 0) {
-        sorter.place_chunk(task.extra);
-      } else {
-        const int first_token = first_staged_token(task.group, num_tokens);
-        stager.move(task.first, task.count, [&](int index) {
-          return Copy{args.x + (first_token + index) * x_bytes, nullptr, 1, first_token + index};
-        });
-      }
-      if (is_sliced && task.group < kNumStagedGroups - 1 && work.leaves_group()) {
-        buffer.drain();
-        if (work.finish_group(channel.own()->progress.sent, true)) {
-          signal_group(channel, task.group, sequence);
-        }
-      }
-      if (!work.peek(task)) continue;  // the other ranks wait for the end of this phase
-    }
-    if (is_sliced) receiver.pull_if_ready();
-  }
+  const auto stage = [&](const Task& task) {
+    if (task.extra >= 0) return sorter.place_chunk(task.extra);
+    const int first_token = first_staged_token(task.group, num_tokens);
+    stager.move(task.first, task.count, [&](int index) {
+      return Copy{args.x + (first_token + index) * x_bytes, nullptr, 1, first_token + index};
+    });
+  };
+  // More pulls between the stagings would let a rank with many rows hold up the others.
+  const int num_published = is_sliced ? kNumStagedGroups - 1 : 0;
+  send_and_read(channel, sequence, buffer, work, num_published, stage, receiver, 1);
 }
 
 // With kBulk, plain rows move by bulk copies. Leaving out the other way saves registers.

@@ -127,16 +127,26 @@ __device__ inline CopiedVisit copy_visit(const Operation& op, float* row_weights
   visit.source = (channel.rank + 1 + turn) % channel.num_ranks;
   visit.num_routes = end - begin;
   int first_row = kMaxRows, last_row = 0;
-  for (int j = 0; j < end - begin; ++j) {
-    const int4 bits = __ldcg(reinterpret_cast<const int4*>(&source.routes[begin + j]));
-    SentRoute route;
-    memcpy(&route, &bits, sizeof(route));
-    op.plan.route_rows[visit.first_route + j] = route.row;
-    op.plan.route_ids[visit.first_route + j] = route.id;
-    row_weights[route.row] = route.weight;
-    visit.token = route.token;
-    first_row = min(first_row, route.row);
-    last_row = max(last_row, route.row);
+  constexpr int kAtOnce = 4;
+  for (int first = 0; first < end - begin; first += kAtOnce) {
+    int4 bits[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int4* route = reinterpret_cast<const int4*>(&source.routes[begin + first + i]);
+      if (first + i < end - begin) bits[i] = __ldcg(route);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i >= end - begin) break;
+      SentRoute route;
+      memcpy(&route, &bits[i], sizeof(route));
+      op.plan.route_rows[visit.first_route + first + i] = route.row;
+      op.plan.route_ids[visit.first_route + first + i] = route.id;
+      row_weights[route.row] = route.weight;
+      visit.token = route.token;
+      first_row = min(first_row, route.row);
+      last_row = max(last_row, route.row);
+    }
   }
   visit.slice = visit.token / source.tokens_per_slice;
   op.plan.visits[place] = visit;

@@ -1,6 +1,7 @@
 // Work in groups that are published one by one, so that their readers need not wait for the rest.
 #pragma once
 
+#include "../common/probe.cuh"
 #include "../common/rows.cuh"
 #include "../common/sync.cuh"
 
@@ -29,7 +30,7 @@ class GroupedWork {
   __device__ int total() const { return __shfl_sync(kAllLanes, end_, 31); }
 
   // The task that `next` would give.
-  __device__ bool peek(Task& task) const {
+  __device__ bool peek(Task& task) {
     int number;
     if (!work_.peek(number)) return false;
     const int group = __popc(__ballot_sync(kAllLanes, number >= end_));
@@ -40,25 +41,28 @@ class GroupedWork {
     return true;
   }
 
-  __device__ bool next(Task& task) {
+  __device__ bool next(Task& task, bool draws_ahead) {
     if (!peek(task)) return false;
     int number;
-    work_.next(number);
+    work_.next(number, draws_ahead);
     num_unreported_ = task.group == group_ ? num_unreported_ + 1 : 1;
     group_ = task.group;
     return true;
   }
 
   // Whether the task that this warp has just done was its last in that group.
-  __device__ bool leaves_group() const {
+  __device__ bool leaves_group() {
     Task task;
     return !peek(task) || task.group != group_;
   }
 
-  // As WorkCounter::finish, for the group that this warp leaves. `done` has a counter per group.
+  // As WorkCounter::finish, for this warp's tasks so far in its last group. `done` has a counter
+  // per group.
   __device__ bool finish_group(uint32_t* done, bool system) {
     const int total = __shfl_sync(kAllLanes, num_tasks_, group_);
-    return count_done(done + group_, num_unreported_, total, system);
+    const int count = num_unreported_;
+    num_unreported_ = 0;
+    return count_done(done + group_, count, total, system);
   }
 
   __device__ bool finish(bool system) { return work_.finish(system); }
@@ -81,6 +85,41 @@ __device__ inline void signal_group(const Channel& channel, int group, uint64_t 
 #pragma unroll 1
   for (int r = lane_idx(); r < channel.num_ranks; r += 32) {
     store_release_system(&channel.control(r)->group_flags[group][channel.rank], sequence);
+  }
+}
+
+// For one warp: does its share of the send phase, and publishes that phase.
+//
+// Groups before `num_published` are published too, and then the warp also does up to `num_reads` of
+// the `reader`'s tasks after each of its own. It first reports all that it has done, and draws
+// nothing meanwhile, or the other ranks would wait for that.
+template <typename Send, typename Reader>
+__device__ void send_and_read(const Channel& channel, uint64_t sequence, Buffer& buffer,
+                              GroupedWork& work, int num_published, Send send, Reader& reader,
+                              int num_reads) {
+  for (bool is_sending = true; is_sending;) {
+    Task task;
+    bool reads = false;
+    if ((is_sending = work.next(task, num_published == 0))) {
+      delay_at_random(channel.probe.max_delay_ns);
+      send(task);
+      reads = num_published > 0 && reader.is_ready();
+      if (task.group < num_published && (reads || work.leaves_group())) {
+        buffer.drain();
+        if (work.finish_group(channel.own()->progress.sent, true)) {
+          signal_group(channel, task.group, sequence);
+        }
+      }
+    } else {
+      buffer.drain();
+      if (work.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
+      reads = num_published > 0 && reader.is_ready();
+    }
+#pragma unroll 1
+    for (int left = reads ? num_reads : 0; left > 0; --left) {
+      reader.read();
+      if (left > 1 && !reader.is_ready()) break;
+    }
   }
 }
 

@@ -78,7 +78,7 @@ def launch(problem: Problem, schedule: Schedule) -> None:
         problem.gemm, is_half, args, num_sms, cluster_size, device, stream
     )
     if join is not None:
-        join.finished = finished
+        join.finished, join.gemm_sms = finished, num_sms
 
 
 def _start_of_combine(problem: Problem, join: Join, num_sms: int) -> float:

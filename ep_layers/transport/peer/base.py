@@ -156,6 +156,10 @@ class MappedTransport(Transport[PeerPlan]):
         try:
             tensors, launch = self._hold_plan(plan), self._prepare(request, plan.window_size)
             args, result = self._combine_args(request.header, plan, tensors, rows, weights, values)
+            if (join := self._join) is not None and plan.args.by_expert:
+                # The last sums cross no link, so only the user's own limit holds them back.
+                summing_sms = 0 if request.options.num_sms else join.gemm_sms
+                args = args._replace(finished=join.finished, summing_sms=summing_sms)
             return self._channel.start(args, launch, tensors, result, blocking)
         except torch.OutOfMemoryError as error:
             self._refuse_for_memory(request, error)
@@ -340,7 +344,6 @@ class MappedTransport(Transport[PeerPlan]):
             has_values=values is not None,
             values=values_at,
             route_values=route_values_at,
-            finished=self._join.finished if self._join and plan.args.by_expert else 0,
         )
         return args, Combined(y, route_values)
 

@@ -1,0 +1,62 @@
+"""Gives each rank that shares a GPU some SMs of its own, as if they were a whole small GPU.
+
+MPS's thread percentage does not do that: it caps each kernel, but all ranks draw on one pool.
+"""
+
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from cuda.bindings import driver
+
+from ep_layers import kernels
+
+
+def checked(result):
+    status, *values = result
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the driver has answered {status!r}")
+    return values[0]
+
+
+def confine(rank, num_ranks, num_sms):
+    """From now on, the current stream and the transfers' streams belong to a green context."""
+    torch.zeros(1, device="cuda")
+    device = checked(driver.cuDeviceGet(torch.cuda.current_device()))
+    kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    whole = checked(driver.cuDeviceGetDevResource(device, kind))
+    in_pairs = driver.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
+    parts = checked(driver.cuDevSmResourceSplitByCount(num_ranks, whole, int(in_pairs), num_sms))
+    description = checked(driver.cuDevResourceGenerateDesc([parts[rank]], 1))
+    flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+    context = checked(driver.cuGreenCtxCreate(description, device, int(flags)))
+
+    def new_stream(priority):
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(checked(driver.cuGreenCtxStreamCreate(context, int(flags), priority)))
+
+    torch.cuda.set_stream(torch.cuda.ExternalStream(new_stream(0)))
+    kernels.extension().create_urgent_stream = lambda _: new_stream(-100)  # the highest there is
+    small = _Properties(torch.cuda.get_device_properties(), num_sms)
+    mock.patch.object(torch.cuda, "get_device_properties", lambda *_: small).start()
+
+
+class _Properties:
+    def __init__(self, real, num_sms):
+        self._real, self.multi_processor_count = real, num_sms
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+
+@triton.jit
+def _note_sm(numbers):
+    tl.store(numbers + tl.program_id(0), tl.extra.cuda.smid())
+
+
+def sms_in_use():
+    """The numbers of the SMs that run a kernel on the current stream."""
+    numbers = torch.empty(2**14, dtype=torch.int32, device="cuda")
+    _note_sm[(len(numbers),)](numbers, num_warps=32)
+    return set(numbers.tolist())
