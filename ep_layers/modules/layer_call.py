@@ -225,7 +225,7 @@ class LayerCall:
                 # The other ranks stop at a dispatch that waits, since it raises.
                 left = 1
                 if lending:
-                    left += lending.transfers_before_dispatch(self._dispatches_left, self._joins)
+                    left += lending.transfers_before_dispatch(self._dispatches_left)
             elif lending:
                 left += lending.transfers_left()
             refusal.abandon(self._dispatcher, self._site, self._x, exception, left)
@@ -303,7 +303,7 @@ class LayerCall:
         """What to dispatch, and on which Dispatcher."""
         if not self._lending:
             return self._dispatcher, chunk
-        dispatcher, ids = self._lending.plan(*chunk[:2], refuses=self.error is not None)
+        dispatcher, ids = self._lending.plan(*chunk[:2], self.error is not None, self._joins)
         return dispatcher, chunk._replace(topk_idx=ids)
 
     def _compute(

@@ -91,6 +91,7 @@ class PlannedLoan:
         fields = {name: field for name, field in own._asdict().items() if field is not None}
         with unseen():
             slots = self._lend([tensors_of(field) for field in fields.values()])
+            self.has_borrowed = True
             shaped = zip(fields.items(), slots, strict=True)
             return Matrices(**{n: t.unflatten(1, shape_of(f)[1:]) for (n, f), t in shaped})
 
@@ -106,6 +107,12 @@ class PlannedLoan:
     def borrow_nothing(self) -> None:
         """Make the forward pass's transfer, unless the experts did before they failed."""
         if not self.has_borrowed:
+            self.send_nothing()
+            self.has_borrowed = True
+
+    def send_nothing(self) -> None:
+        """A transfer of no weights."""
+        with unseen():
             self._lend([])
 
     def follow(self, failed_rows: Tensor) -> None:
@@ -113,7 +120,7 @@ class PlannedLoan:
 
         def backward(_: Tensor | None) -> None:
             if self._ahead is None:
-                self._lend([])
+                self.send_nothing()
             self._ahead = None
             self.repay([])()
             self.repay([])()
@@ -130,9 +137,7 @@ class PlannedLoan:
         began = connection.stats.begin("lend")
         try:
             request = self._request(Operation.LEND, weights)
-            slots = _lender(connection).lend(request, self._holdings, weights)
-            self.has_borrowed = True
-            return slots
+            return _lender(connection).lend(request, self._holdings, weights)
         finally:
             connection.stats.end(LENDING, began)
 
@@ -159,16 +164,20 @@ class Lending:
         self._loans: list[PlannedLoan] = []
         self._num_counts = self._num_taken = self._num_combined = 0
         self._reader: _Reader | None = None
+        self._has_padded = False
 
     def send_ahead(self, experts: nn.Module, dtype: torch.dtype) -> None:
         """From now on the weights travel ahead, if they can be read outside `experts.forward`."""
         if isinstance(experts, Experts):
             self._reader = _Reader(experts, dtype)
 
-    def plan(self, x: Tensor, topk_idx: Tensor, refuses: bool) -> tuple[Dispatcher, Tensor]:
+    def plan(
+        self, x: Tensor, topk_idx: Tensor, refuses: bool, joins: bool
+    ) -> tuple[Dispatcher, Tensor]:
         """The Dispatcher and the ids with which to send the next chunk's tokens `x`.
 
         Unusable ids count as no routes, and come back unchanged for the dispatch to refuse.
+        `joins` says that the experts will borrow before they make that dispatch themselves.
         """
         connection = connection_of(self._dispatcher)
         with unseen():
@@ -195,6 +204,11 @@ class Lending:
         self._loans.append(PlannedLoan(connection, holdings, number))
         if self._reader is not None:
             self._loans[-1].borrow_ahead(self._reader)
+        elif not (joins or connection.options.static or self._has_padded):
+            # A rank that fails before it knows the way must still know how many transfers to refuse
+            # until the others stop, at their dispatch. So there are always two before the first.
+            self._loans[-1].send_nothing()
+            self._has_padded = True
         return slots.dispatcher, counted.segments if is_usable else topk_idx
 
     def take(self) -> PlannedLoan:
@@ -212,10 +226,13 @@ class Lending:
         num_made = self._num_counts + sum(loan.has_borrowed for loan in self._loans)
         return 2 * self._num_chunks - num_made
 
-    def transfers_before_dispatch(self, dispatches_left: int, joins: bool) -> int:
-        """Those of them that come before the next dispatch."""
+    def transfers_before_dispatch(self, dispatches_left: int) -> int:
+        """Those that come before the next dispatch, where it waits for the host."""
+        if dispatches_left == self._num_chunks:
+            has_sent = self._has_padded or any(loan.has_borrowed for loan in self._loans)
+            return 2 - self._num_counts - has_sent
         later = dispatches_left - 1
-        lends_later = later if joins or self._reader else self._num_chunks - self._num_taken
+        lends_later = later if self._reader else self._num_chunks - self._num_taken
         return self.transfers_left() - later - lends_later
 
 

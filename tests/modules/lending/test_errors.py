@@ -8,6 +8,8 @@ import torch
 
 import ep_layers as ep
 from ep_layers.modules.experts.eager import EagerSegments
+from ep_layers.transport.connection import Connection
+from ep_layers.transport.stats import TransferStats
 from tests.backends import on_ranks
 from tests.modules.cases import Scaling, poison
 from tests.modules.lending.skewed import Skewed, eager_to_lend
@@ -90,6 +92,33 @@ def test_an_exception_on_one_rank(env, options):
         with contextlib.suppress(ep.InvalidInput):  # rank 1 may have kept its own refusal
             ep.check(layer)
         trial.run()
+
+
+@on_ranks(2, "cpu peer")
+@pytest.mark.parametrize("way", [{}, {"fused": False}, {"num_chunks": 2}], ids=repr)
+def test_a_rank_that_fails_at_once_refuses_every_transfer_up_to_the_dispatch(env, way):
+    """On the kernels, one refusal too few or too many would leave the ranks out of step."""
+    trial, names = Skewed(env, way, torch.bfloat16, tokens=(40, 9)), []
+    inputs, begin = trial.device_inputs(), TransferStats.begin
+
+    def noted(stats, name):
+        names.append(name.removesuffix(".start"))
+        return begin(stats, name)
+
+    with mock.patch.object(TransferStats, "begin", noted):
+        trial.run()
+    with (
+        on_rank_one(env, trial.layer.router, "forward", side_effect=KeyError("boom")),
+        mock.patch.object(
+            Connection, "refuse", autospec=True, side_effect=Connection.refuse
+        ) as spy,
+        pytest.raises((KeyError, ep.InvalidInput), match="boom"),
+    ):
+        trial.layer(inputs["x"], inputs["ids"])
+    assert spy.call_count == env.rank * (names.index("dispatch") + 1)
+    with contextlib.suppress(ep.InvalidInput):
+        ep.check(trial.layer)
+    trial.run()
 
 
 @on_ranks(2, "cpu peer")
