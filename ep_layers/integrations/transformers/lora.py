@@ -6,6 +6,7 @@ converted as PEFT saves or loads them.
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -69,7 +70,8 @@ class Factor(ExpertModule):
         if self._reduces:
             self.usage.replicas = runner.usage.replicas
             tp_size = 1 if runner.tp_group is None else runner.tp_group.size()
-            self._num_batches = dist.get_world_size() // tp_size
+            copies = math.prod(group.size() for group in self.usage.replicas)
+            self._num_batches = sharding.num_ranks * copies // tp_size
             for group in () if own.is_meta else self.usage.replicas:
                 dist.broadcast(own, group=group, group_src=0)
             own = sharding.to_global(own)

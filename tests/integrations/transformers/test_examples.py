@@ -34,9 +34,11 @@ def finetune_alone(*arguments):
 def arguments(tmp_path):
     models.tokenizer().save_pretrained(tmp_path / "base")
     # Without its balance loss, which is over a rank's tokens, the split changes nothing.
-    models.build("mixtral", router_aux_loss_coef=0.0).save_pretrained(tmp_path / "base")
+    models.build("mixtral", router_aux_loss_coef=0.0, num_hidden_layers=1).save_pretrained(
+        tmp_path / "base"
+    )
     (tmp_path / "text").write_text(f"{models.WORDS}\n" * 6)
-    sizes = ["--steps", 8, "--batch-size", 4, "--seq-len", 7, "--lr", 0.01]
+    sizes = ["--steps", 10, "--batch-size", 4, "--seq-len", 7, "--lr", 0.01]
     return [tmp_path / "base", "--data", tmp_path / "text", "--output", tmp_path / "tuned", *sizes]
 
 

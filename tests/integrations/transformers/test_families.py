@@ -1,15 +1,27 @@
 """Every family on the common experts interface, against the same model in plain transformers."""
 
+import os
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import ep_layers as ep
-from ep_layers.integrations.transformers import from_pretrained, layout
+from ep_layers.integrations.transformers import enable, from_pretrained, layout
 from ep_layers.integrations.transformers.experts import split_runners
 from tests.integrations.transformers import families, plugged
 
 SHARING_EXPERTS = ["diffusion_gemma"]  # between an encoder and a decoder
+# Splitting every family takes minutes, so it needs ALL_FAMILIES=1. These differ in what is split.
+UNUSUAL = [
+    *SHARING_EXPERTS,
+    "ergo",  # a norm for each expert, and transposed dense weights
+    "ernie4_5_vl_moe",  # two sets of experts in one list of tensors
+    "gemma4",  # a plan that cuts dense weights
+    "kimi_linear",  # dense weights that are joined as they are read
+    "muse_spark",  # a norm that all experts share
+    "qwen3_vl_moe",  # a conversion that goes by shapes
+]
 
 
 def run(model, rank):
@@ -71,6 +83,19 @@ def compare(env, family, folder):
             assert_same(mean * factor, grad, name)
 
 
-@pytest.mark.parametrize("family", families.NAMES)
-def test_outputs_gradients_and_files(world, family, tmp_path):
+@pytest.mark.parametrize("family", families.NAMES if os.environ.get("ALL_FAMILIES") else UNUSUAL)
+def test_split_outputs_gradients_and_files(world, family, tmp_path):
     world.run(compare, 2, family, tmp_path)
+
+
+@pytest.mark.parametrize("family", families.NAMES)
+def test_outputs_and_gradients(family):
+    model = families.build(family)
+    want = run(model, 0)
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    assert_same(run(enable(model, None), 0), want, "output")
+    for name, grad in grads.items():
+        assert_same(model.get_parameter(name).grad, grad, name)
+    modules = filter(layout.is_experts, model.modules())
+    assert any(sum(each.dispatcher.stats()["tokens_per_expert"]) for each in modules)

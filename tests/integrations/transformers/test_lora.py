@@ -135,7 +135,7 @@ def loading(env, folder, split):
     base = (
         plugged.load(folder / "base") if split == "plug-in" else models.load(env, folder / "base")
     )
-    model = peft.PeftModel.from_pretrained(base, folder / "one", low_cpu_mem_usage=split == "lazy")
+    model = peft.PeftModel.from_pretrained(base, folder / "one", low_cpu_mem_usage=True)
     assert_same_adapters(model, plain)
     assert_same_logits(model, plain, env.rank)
     with model.disable_adapter():
@@ -153,7 +153,7 @@ def loading(env, folder, split):
     merge_and_compare(env, model, plain, folder, env.rank)
 
 
-@pytest.mark.parametrize("split", ["plug-in", "from_pretrained", "lazy"])
+@pytest.mark.parametrize("split", ["plug-in", "from_pretrained"])
 def test_plain_adapters_load_switch_generate_and_merge(world, split, tmp_path):
     models.build("qwen3_moe").save_pretrained(tmp_path / "base")
     for name, r in ("one", 3), ("two", 2):

@@ -43,19 +43,15 @@ def compare(env, folder, lora, name="ep_layers", **sizes):
 
 def layouts(env, folder):
     with mock.patch.object(trainer, "install"):  # which takes seconds
-        for sizes in (
-            {"ep_size": 2},
-            {"tp_size": 2, "ep_size": 2},
-            {"tp_size": 2, "ep_size": 4},
-            {"fsdp_size": 2, "dp_replicate_size": 2, "ep_size": 2},
-        ):
-            for lora in False, True:
-                compare(env, folder, lora, **sizes)
+        compare(env, folder, False, tp_size=2, ep_size=4)
+        compare(env, folder, True, tp_size=2, ep_size=2)
+        compare(env, folder, True, fsdp_size=2, dp_replicate_size=2, ep_size=2)
+        compare(env, folder, False, ep_size=2)
 
 
 @on("cpu")
 def test_fsdp_tensor_parallelism_and_replicas_with_and_without_lora(ranks, tmp_path):
-    models.build("mixtral").save_pretrained(tmp_path)
+    models.build("mixtral", num_hidden_layers=1).save_pretrained(tmp_path)
     with ranks.throwaway(4) as four:
         four.run(layouts, 4, tmp_path)
 

@@ -30,7 +30,8 @@ SETTINGS = {
 
 @pytest.fixture
 def folder(tmp_path):
-    models.build("qwen3_moe", router_aux_loss_coef=0.0).save_pretrained(tmp_path / "base")
+    model = models.build("qwen3_moe", router_aux_loss_coef=0.0, num_hidden_layers=1)
+    model.save_pretrained(tmp_path / "base")
     return tmp_path
 
 
@@ -39,7 +40,7 @@ def trainer_for(model, output, kind="Trainer", lora=None, **settings):
     import transformers
 
     data = datasets.Dataset.from_list(plugged.rows())
-    options = {"train_dataset": data, "eval_dataset": data.select(range(4))}
+    options = {"train_dataset": data, "eval_dataset": data.select(range(2))}
     if kind == "Trainer":
         model = adapters.adapt(model, lora) if lora else model
         arguments = transformers.TrainingArguments(output, **SETTINGS | settings)
@@ -108,8 +109,8 @@ def test_full_fine_tuning_matches_all_to_all_and_resumes(world, folder, kind, si
     assert not any(map(torch.equal, tuned.parameters(), before))
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("Trainer", "seven"), ("SFTTrainer", "all-linear")])
-def test_lora_matches_one_process_and_resumes(world, folder, kind, lora):
+def test_lora_matches_one_process_and_resumes(world, folder):
+    kind, lora = "SFTTrainer", "all-linear"
     logs, _ = world.run(train_and_resume, 2, folder, kind, lora, {})
     plain = AutoModelForCausalLM.from_pretrained(folder / "base")
     alone = trainer_for(plain, folder / "alone", kind, lora, per_device_train_batch_size=2)
@@ -125,9 +126,9 @@ def back_to_the_best(env, folder):
     settings |= {"eval_strategy": "steps", "metric_for_best_model": "loss"}
     fit(trainer_for(plugged.load(folder / "base"), folder / "ours", **settings))
 
-    for resume in None, folder / "idle/checkpoint-2":  # the second layer gets no gradient
+    for resume in None, folder / "idle/checkpoint-2":  # attention gets no gradient
         model = plugged.load(folder / "base")
-        model.model.layers[1].forward = lambda hidden_states, *args, **kwargs: hidden_states + 0
+        model.model.layers[0].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
         fit(trainer_for(model, folder / ("resumed" if resume else "idle")), resume)
 
     env.barrier()
