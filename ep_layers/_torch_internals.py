@@ -72,11 +72,8 @@ def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., object]]:
     return module._forward_pre_hooks.values()
 
 
-def has_forward_hooks(module: nn.Module, except_for: tuple[type, ...] = ()) -> bool:
-    before = [
-        hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, except_for)
-    ]
-    return bool(module._forward_hooks or before)
+def all_forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def own_parameters(module: nn.Module) -> MutableMapping[str, Tensor | None]:

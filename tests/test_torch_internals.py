@@ -46,9 +46,9 @@ def test_autograd_and_the_profiler():
 @on_ranks(2, "cpu")
 def test_wrappers_and_groups(env):
     group, linear, active = env.group, nn.Linear(2, 2), []
-    assert not internals.has_forward_hooks(linear)
+    assert not internals.all_forward_hooks(linear)
     linear.register_forward_pre_hook(hook := lambda *_: active.append(internals.active_ddp()))
-    assert internals.has_forward_hooks(linear) and hook in internals.forward_pre_hooks(linear)
+    assert internals.all_forward_hooks(linear) == [*internals.forward_pre_hooks(linear)] == [hook]
     ddp = DistributedDataParallel(linear, process_group=group)
     ddp(torch.ones(2))
     assert active == [ddp] and not internals.ddp_has_comm_hook(ddp)

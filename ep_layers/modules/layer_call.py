@@ -237,6 +237,7 @@ class LayerCall:
             gather.only_copies(self._dispatcher)
             and not self._selective
             and isinstance(experts, GroupedExperts)
+            and not experts.has_user_hooks()
             and tokens.dim() == 2
             and tokens.numel() <= MAX_GATHERED_ELEMENTS
             and all(isinstance(part, Tensor) and part.device == tokens.device for part in routes)
@@ -257,6 +258,7 @@ class LayerCall:
             and self._num_chunks == 1
             and isinstance(experts, GroupedExperts)
             and self._experts_forward is experts
+            and not experts.has_user_hooks()
             and tokens.dim() == 2
             and routed.can_join(self._dispatcher, self._site, tokens)
             and experts.can_join(tokens)

@@ -11,6 +11,7 @@ import torch
 import ep_layers as ep
 from ep_layers import kernels
 from tests.backends import on
+from tests.modules.experts.problems import launches
 from tests.reference import Case
 from tests.trip import Trip, caught, compare_each, make_dispatcher
 
@@ -116,3 +117,24 @@ def test_every_kernel_and_path(watched, name, num_ranks):
     for each in errors:
         kinds = [error and error.kind for error in each]
         assert kinds == [ep.InvalidInput, ep.InvalidInput, ep.CapacityExceeded]
+
+
+def _beside_the_gemms(env):
+    """Enough tokens for a transfer to publish its groups, and for the GEMMs to use clusters."""
+    torch.manual_seed(env.rank)
+    where = {"ep_group": env.group, "device": env.device, "dtype": torch.bfloat16}
+    x = torch.randn(2100 - env.rank, 1032, device=env.device).bfloat16().requires_grad_()
+    static = {"max_tokens_per_rank": 2100, "max_recv_rows": 8400}
+    for options in {}, {"num_sms": 2, **static}:
+        layer = ep.EPMoELayer(1032, 72, 6, 2, timeout=TIMEOUT, **where, **options)
+        expected = layer(x, on_dispatch=lambda _: None)
+        with launches() as seen:
+            (y := layer(x)).sum().backward()
+        assert torch.equal(y, expected) and any(problem.join for _, problem in seen)
+        ep.check(layer)
+
+
+def test_transfers_beside_the_gemms(watched):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only Hopper's GEMMs follow the transfers")
+    watched.run(_beside_the_gemms, 2)

@@ -95,6 +95,20 @@ def test_the_bits_are_those_of_separate_transfers(env):
         ep.check(layer)
 
 
+@on_ranks([2, 1], "cpu peer")
+def test_hooks_on_the_experts_see_the_rows(env):
+    torch.manual_seed(0)
+    where = {"ep_group": env.group, "device": env.device, "dtype": torch.bfloat16}
+    layer, seen = ep.EPMoELayer(128, 32, 4, 4, **where), []
+    x = torch.randn(10, 128).to(env.device, torch.bfloat16)
+    with joined(env):
+        with layer.experts.register_forward_pre_hook(lambda _, args: seen.append(args[0].tokens)):
+            layer(x)
+        with layer.experts.register_forward_hook(lambda _, __, rows: seen.append(rows)):
+            layer(x)
+    assert [rows.shape for rows in seen] == [(40, 128)] * 2
+
+
 @on_ranks(2, "cpu peer")
 def test_a_failed_call_fails_on_every_rank_and_leaves_the_layer_usable(env):
     trial = Trial(env, Case(static=True, routing="given"), timeout=10)

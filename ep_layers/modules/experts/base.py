@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from ep_layers import _torch_internals as internals
 from ep_layers.choices import ACTIVATIONS
 from ep_layers.errors import InvalidInput
 from ep_layers.modules.experts.activations import Activation
@@ -71,6 +72,11 @@ class GroupedExperts(nn.Module):
     def can_join(self, x: Tensor) -> bool:
         """Whether the GEMMs for tokens like x [T, H] can run beside their transfers."""
         return self.can_gather(x, 0) and runs_hopper_kernels(x.device)
+
+    def has_user_hooks(self) -> bool:
+        """Such a hook expects rows, where ours and FSDP2's attend only to the parameters."""
+        homes = (getattr(hook, "__module__", "") for hook in internals.all_forward_hooks(self))
+        return not all(str(home).startswith(("ep_layers.", "torch.distributed.")) for home in homes)
 
     def _note_forward(self, rows: Tensor) -> None:
         pass

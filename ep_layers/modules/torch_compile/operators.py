@@ -60,9 +60,11 @@ def _fits_operator(layer: "EPMoELayer", tensors: list[Tensor], callbacks: list[C
     if type(layer.experts) is not Experts or layer.experts.down_proj.is_meta:
         return False
     for part in layer.modules():
-        hooked = part is not layer and internals.has_forward_hooks(part, (ParameterHook,))
-        if hooked or isinstance(part, CustomRouter):
+        if isinstance(part, CustomRouter):
             return False
+        for hook in [] if part is layer else internals.all_forward_hooks(part):
+            if not isinstance(hook, ParameterHook):
+                return False
     for tensor in [*tensors, *layer.parameters()]:
         if type(tensor) not in (Tensor, nn.Parameter):
             return False
