@@ -3,9 +3,9 @@
     ep-layers launch --ranks 8 benchmarks/skewed_routing.py
 
 node_in_miniature.py describes the method. The shape is qwen's. Each expert's bias is normal with a
-spread of 0.7 or 1.5, or 2.2 for those of rank 0. `--routing FILE` adds each call of a recording of
-8 ranks, 128 experts and at most 8,192 tokens. Times and memory are divided by those of even routing
-without lending. The memory is what the busiest rank keeps for the backward pass.
+spread of 0.7 or 1.5, or 2.2 for those of rank 0. `--routing FILE` adds the first two calls of a
+recording of 8 ranks, 128 experts and at most 8,192 tokens. Times and memory are divided by those of
+even routing without lending. The memory is what the busiest rank keeps for the backward pass.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def routings(job, args):
     biases = {"Even": 0 * normal, "Spread 0.7": 0.7 * normal, "Spread 1.5": 1.5 * normal}
     for name, bias in (biases | {"Rank 0 hot": 2.2 * first}).items():
         yield name, new_inputs(job, args.shape, bias.to(job.device))
-    for number, call in enumerate(read_recording(args.routing).topk_idx if args.routing else ()):
+    for number, call in enumerate(read_recording(args.routing).topk_idx[:2] if args.routing else ()):
         ids = torch.from_numpy(call[job.rank]).to(job.device)
         x, _, weights = (part[: len(ids)].detach() for part in new_inputs(job, args.shape))
         yield f"Recorded call {number}", (x.requires_grad_(), ids, weights.requires_grad_())
