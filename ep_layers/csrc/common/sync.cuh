@@ -49,9 +49,11 @@ class WorkCounter {
     return true;
   }
 
-  // As count_done: true in the one warp that ends the phase.
+  // As count_done, for the tasks since the last call: true in the one warp that ends the phase.
   __device__ bool finish(bool system) {
-    return num_taken_ > 0 && count_done(&phase_->done, num_taken_, total_, system);
+    const int count = num_taken_;
+    num_taken_ = 0;
+    return count > 0 && count_done(&phase_->done, count, total_, system);
   }
 
   // Whether the phase has ended, which makes all of its writes visible. It does not wait.

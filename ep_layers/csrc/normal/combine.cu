@@ -195,7 +195,7 @@ __global__ __launch_bounds__(kNumThreads,
   const bool sends = op.steps & kSend, sums = op.steps & kReceive;
   const uint64_t sequence = op.channel.own()->sequence + sends;
   start_clock(op);
-  start_timeline(op.channel);
+  if (sends) start_timeline(op.channel);
   Buffer buffer(kBulk ? op.channel.buffer_bytes : 0);
   bool ok = sends ? open_on_plan(op, sequence) : op.channel.own()->is_half_done;
   if (ok) {

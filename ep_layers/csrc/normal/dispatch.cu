@@ -93,14 +93,9 @@ class Receiver {
         sent_(op_.channel, sequence),
         puller_(make_mover<T, false>(buffer, op_, args.output, op_.plan.state->num_visits)) {}
 
-  // Whether the next pull reads only what has been published. It may copy lists to find out.
+  // Whether `read` would read only what has been published.
   __device__ bool is_ready() {
-    if (!has_begun_ && args_.makes_plan) {
-      if (!sent_.include(0, buffer_)) return false;
-      WorkCounter lists = copy_lists(op_, args_.output.weights);
-      lists.finish(false);
-      if (!lists.has_ended()) return false;
-    }
+    if (!has_begun_ && args_.makes_plan) return sent_.include(0, buffer_);
     if (!has_begun_) begin();
     Task task;
     if (!work_.peek(task)) return false;
@@ -112,7 +107,15 @@ class Receiver {
     return sent_.include(staged_group_of(__reduce_max_sync(kAllLanes, slice)), buffer_);
   }
 
-  __device__ void read() { pull_next(); }
+  __device__ void read() {
+    if (has_begun_) {
+      pull_next();
+      return;
+    }
+    WorkCounter lists = copy_lists(op_, args_.output.weights);
+    lists.finish(false);
+    if (lists.has_ended()) begin();
+  }
 
   // For the whole block.
   __device__ bool pull_the_rest() {

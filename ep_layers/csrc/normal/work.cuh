@@ -99,26 +99,25 @@ __device__ void send_and_read(const Channel& channel, uint64_t sequence, Buffer&
                               int num_reads) {
   for (bool is_sending = true; is_sending;) {
     Task task;
-    bool reads = false;
     if ((is_sending = work.next(task, num_published == 0))) {
       delay_at_random(channel.probe.max_delay_ns);
       send(task);
-      reads = num_published > 0 && reader.is_ready();
-      if (task.group < num_published && (reads || work.leaves_group())) {
-        buffer.drain();
-        if (work.finish_group(channel.own()->progress.sent, true)) {
-          signal_group(channel, task.group, sequence);
-        }
+    }
+    const bool reads = is_sending && num_published > 0 && reader.is_ready();
+    if (is_sending && task.group < num_published && (reads || work.leaves_group())) {
+      buffer.drain();
+      if (work.finish_group(channel.own()->progress.sent, true)) {
+        signal_group(channel, task.group, sequence);
       }
-    } else {
+    }
+    if (reads || !is_sending) {
       buffer.drain();
       if (work.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
-      reads = num_published > 0 && reader.is_ready();
     }
 #pragma unroll 1
-    for (int left = reads ? num_reads : 0; left > 0; --left) {
+    for (int count = 0; count < num_reads && (reads || (!is_sending && num_published)); ++count) {
+      if ((count > 0 || !reads) && !reader.is_ready()) break;
       reader.read();
-      if (left > 1 && !reader.is_ready()) break;
     }
   }
 }
