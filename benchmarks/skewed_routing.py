@@ -33,7 +33,9 @@ def routings(job, args):
     biases = {"Even": 0 * normal, "Spread 0.7": 0.7 * normal, "Spread 1.5": 1.5 * normal}
     for name, bias in (biases | {"Rank 0 hot": 2.2 * first}).items():
         yield name, new_inputs(job, args.shape, bias.to(job.device))
-    for number, call in enumerate(read_recording(args.routing).topk_idx[:2] if args.routing else ()):
+    for number, call in enumerate(
+        read_recording(args.routing).topk_idx[:2] if args.routing else ()
+    ):
         ids = torch.from_numpy(call[job.rank]).to(job.device)
         x, _, weights = (part[: len(ids)].detach() for part in new_inputs(job, args.shape))
         yield f"Recorded call {number}", (x.requires_grad_(), ids, weights.requires_grad_())

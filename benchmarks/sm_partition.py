@@ -12,6 +12,8 @@ from cuda.bindings import driver
 
 from ep_layers import kernels
 
+IGNORE_SM_COSCHEDULING = 1  # splits in pairs of SMs. Its enum's name differs between CUDA versions.
+
 
 def checked(result):
     status, *values = result
@@ -26,8 +28,9 @@ def confine(rank, num_ranks, num_sms):
     device = checked(driver.cuDeviceGet(torch.cuda.current_device()))
     kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
     whole = checked(driver.cuDeviceGetDevResource(device, kind))
-    in_pairs = driver.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
-    parts = checked(driver.cuDevSmResourceSplitByCount(num_ranks, whole, int(in_pairs), num_sms))
+    parts = checked(
+        driver.cuDevSmResourceSplitByCount(num_ranks, whole, IGNORE_SM_COSCHEDULING, num_sms)
+    )
     description = checked(driver.cuDevResourceGenerateDesc([parts[rank]], 1))
     flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
     context = checked(driver.cuGreenCtxCreate(description, device, int(flags)))

@@ -78,7 +78,7 @@ def test_fine_tuning_teaches_the_text_as_plain_transformers_does(world, argument
 def test_fine_tuning_on_two_gpu_ranks(arguments, lora, tmp_path):
     launch = [sys.executable, "-m", "ep_layers.tools", "launch", "--ranks", 2]
     command = [*launch, ROOT / "examples/finetune.py", *arguments, *lora, "--steps", 16]
-    environ = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    environ = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "USE_HUB_KERNELS": "NO"}
     subprocess.run(list(map(str, command)), check=True, timeout=180, env=environ)
     assert_taught(tmp_path, lora)
 
