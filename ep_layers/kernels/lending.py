@@ -19,10 +19,8 @@ ROUTES_AT_A_TIME = 256
 
 _ROUTES = tl.constexpr(ROUTES_AT_A_TIME)
 _TILE = tl.constexpr(32)
-# A number of rows and its index share a word, so that one reduction finds both.
-_BITS = tl.constexpr(13)
-_LAST = tl.constexpr(2**13 - 1)
-_NONE_FREE = tl.constexpr(2**62)
+_MOST_SLOTS = tl.constexpr(2**13)
+_MOST = tl.constexpr(2**31 - 1)
 
 
 def launch(
@@ -94,35 +92,38 @@ def choose(
         sent = tl.load(counts + (source * R + home) * LOCAL + local, real, other=0)
         kept += tl.maximum(sent, 0)  # a failed exchange gives -1
     tl.atomic_add(loads + local, kept, home == rank, sem="relaxed")
-    rows = tl.zeros([BLOCK], tl.int64)
+    total = tl.sum(kept)
+    mean = (total + SIZE - 1) // SIZE
+    limit = tl.maximum(mean, tl.minimum(mean + least, capacity)).to(tl.int32)
+    # From here on, 32 bits: a warp reduces those in one instruction.
+    mean, kept, rows = mean.to(tl.int32), kept.to(tl.int32), tl.zeros([BLOCK], tl.int32)
     for each in range(SIZE):
         rows = tl.where(place == each, tl.sum(tl.where(place == each, kept, 0)), rows)
-    mean, peak = (tl.sum(kept) + SIZE - 1) // SIZE, tl.max(rows)
-    limit = tl.maximum(mean, tl.minimum(mean + least, capacity))
+    peak = tl.max(rows)
 
-    borrowed, lent = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64)
+    borrowed, lent = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     may_lend, may_borrow = real, real  # while a borrower is being filled, only it and its lender
-    goes_on = peak > limit if BOUNDED else (peak - mean) * tolerance > mean
+    goes_on = peak > limit if BOUNDED else (peak - mean).to(tl.int64) * tolerance > mean
+    goes_on &= total < _MOST
     while goes_on:
-        busiest = tl.max(tl.where(may_lend, (rows << _BITS) + (place ^ _LAST), -1))
-        keys = (((rows << _BITS) + place) << _BITS) + borrowed
-        idlest = tl.min(tl.where(may_borrow & (borrowed < SLOTS), keys, _NONE_FREE))
-        high, owner = busiest >> _BITS, (busiest & _LAST) ^ _LAST
-        low, borrower = idlest >> (2 * _BITS), (idlest >> _BITS) & _LAST
-        largest = tl.max(tl.where(place == owner, (kept << _BITS) + (index ^ _LAST), -1))
-        end, expert = largest >> _BITS, (largest & _LAST) ^ _LAST
+        high = tl.max(tl.where(may_lend, rows, -1))
+        owner = tl.min(tl.where(may_lend & (rows == high), place, _MOST))
+        is_free = may_borrow & (borrowed < SLOTS)
+        low = tl.min(tl.where(is_free, rows, _MOST))
+        idlest = tl.min(tl.where(is_free & (rows == low), place * _MOST_SLOTS + borrowed, _MOST))
+        borrower, lends = idlest // _MOST_SLOTS, idlest < _MOST
+        end = tl.max(tl.where(place == owner, kept, -1))
+        expert = tl.min(tl.where((place == owner) & (kept == end), index, _MOST))
         if BOUNDED:
             amount = tl.minimum(end, mean - low)
-            lends = idlest < _NONE_FREE
         else:
             amount = tl.minimum(end, tl.maximum(tl.minimum(high - mean, mean - low), least))
-            lends = (idlest < _NONE_FREE) & (high - mean >= least)
-            lends = lends & (high - low >= 2 * least) & (end >= least)
-        entry = table + borrower * SLOTS + (idlest & _LAST)
-        tl.store(entry, expert.to(tl.int32), lends)
-        tl.store(entry + R * SLOTS, (end - amount).to(tl.int32), lends)
-        tl.store(entry + 2 * R * SLOTS, end.to(tl.int32), lends)
-        made = lends.to(tl.int64)
+            lends &= (high - mean >= least) & (high - low >= 2 * least) & (end >= least)
+        entry = table + borrower * SLOTS + idlest % _MOST_SLOTS
+        tl.store(entry, expert, lends)
+        tl.store(entry + R * SLOTS, end - amount, lends)
+        tl.store(entry + 2 * R * SLOTS, end, lends)
+        made = lends.to(tl.int32)
         gives, takes = tl.where(place == owner, made, 0), tl.where(place == borrower, made, 0)
         kept -= tl.where(index == expert, made * amount, 0)
         rows += (takes - gives) * amount
@@ -136,7 +137,7 @@ def choose(
             goes_on = lends & ((lacks > 0) | (tl.max(rows) > limit))
     if not BOUNDED:
         pays = peak - tl.max(rows) >= tl.max(tl.maximum(lent, borrowed)) * least
-        borrowed *= pays.to(tl.int64)
+        borrowed *= pays.to(tl.int32)
     tl.debug_barrier()
     for slot in range(SLOTS):
         tl.store(table + place * SLOTS + slot, -1, real & (local == 0) & (borrowed <= slot))

@@ -37,6 +37,8 @@ def plan_node(counts: Sequence[Sequence[int]], terms: Terms) -> tuple[list[Copy]
     """The copies, and each rank's rows after them, from a node's rows by rank and local expert."""
     before = [sum(own) for own in counts]
     mean = -(-sum(before) // len(before))
+    if sum(before) >= 2**31 - 1:  # the kernel counts in 32 bits
+        return [], before
     if terms.capacity is not None:
         return _level(counts, mean, max(mean, min(mean + terms.min_rows, terms.capacity)))
     if (max(before) - mean) * TOLERANCE > mean:
