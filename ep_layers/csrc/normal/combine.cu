@@ -59,9 +59,7 @@ class Receiver {
         num_tokens_(op_.header.hidden ? op_.plan.num_tokens : 0),
         batch_(
             items_per_task(num_tokens_, op_.header.row_bytes() * op_.plan.top_k >= 65536 ? 1 : 4)),
-        work_(&op_.channel.own()->progress.receive, num_tasks()) {}
-
-  __device__ int num_tasks() const { return ceil_div(num_tokens_, batch_); }
+        work_(&op_.channel.own()->progress.receive, ceil_div(num_tokens_, batch_)) {}
 
   __device__ bool is_ready() {
     int task;
@@ -181,7 +179,8 @@ __device__ void send(const CombineArgs& args, uint64_t sequence, Buffer& buffer,
       summer.run(sum, task.count);
     }
   };
-  const int sums_per_send = min(receiver.num_tasks() / work.total() + 2, 8);
+  // Every fourth warp only sends, or the link would idle while all of them sum a new slice.
+  const int sums_per_send = warp_idx() % 4 == 0 ? 0 : 8;
   send_and_read(channel, sequence, buffer, work, is_sliced ? kNumGroups - 1 : 0, push, receiver,
                 sums_per_send);
 }

@@ -66,6 +66,7 @@ class GroupedWork {
   }
 
   __device__ bool finish(bool system) { return work_.finish(system); }
+  __device__ bool has_ended() const { return work_.has_ended(); }
 
  private:
   WorkCounter work_;
@@ -97,13 +98,14 @@ template <typename Send, typename Reader>
 __device__ void send_and_read(const Channel& channel, uint64_t sequence, Buffer& buffer,
                               GroupedWork& work, int num_published, Send send, Reader& reader,
                               int num_reads) {
+  const bool is_sliced = num_published > 0;
   for (bool is_sending = true; is_sending;) {
     Task task;
-    if ((is_sending = work.next(task, num_published == 0))) {
+    if ((is_sending = work.next(task, !is_sliced))) {
       delay_at_random(channel.probe.max_delay_ns);
       send(task);
     }
-    const bool reads = is_sending && num_published > 0 && reader.is_ready();
+    bool reads = is_sending && is_sliced && num_reads > 0 && reader.is_ready();
     if (is_sending && task.group < num_published && (reads || work.leaves_group())) {
       buffer.drain();
       if (work.finish_group(channel.own()->progress.sent, true)) {
@@ -114,10 +116,19 @@ __device__ void send_and_read(const Channel& channel, uint64_t sequence, Buffer&
       buffer.drain();
       if (work.finish(channel.num_ranks > 1)) signal_all(channel, &Control::data_flags, sequence);
     }
+    // With no send left, a warp reads until the phase has ended, which needs only running warps
+    // that wait for nothing. It stops then, because the rest of its block waits for it.
 #pragma unroll 1
-    for (int count = 0; count < num_reads && (reads || (!is_sending && num_published)); ++count) {
-      if ((count > 0 || !reads) && !reader.is_ready()) break;
-      reader.read();
+    for (int left = is_sending ? reads * num_reads : is_sliced; left > 0; left -= is_sending) {
+      if (!reads && work.has_ended()) break;
+      if (reads || reader.is_ready()) {
+        reader.read();
+      } else if (is_sending) {
+        break;
+      } else {
+        __nanosleep(256);
+      }
+      reads = false;
     }
   }
 }
