@@ -11,7 +11,7 @@ import argparse
 from functools import partial
 
 import torch
-from node_in_miniature import main, medians
+from node_in_miniature import jobs, medians
 
 import ep_layers as ep
 from ep_layers.integrations import deep_ep
@@ -88,4 +88,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", nargs="+", type=int, default=[4096, 1024, 128, 16])
     parser.add_argument("--rounds", type=int, default=3)
-    main(measure, parser.parse_args())
+    jobs.main(measure, parser.parse_args())
