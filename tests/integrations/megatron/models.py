@@ -146,12 +146,13 @@ def settle_routes(model, config):
     """Lets a token's id decide its routes, so that the rounding of 16 bits cannot change them.
 
     The first E channels of its embedding name its experts, and the routers mostly read those.
+    They must still stand out after four layers with shared experts.
     """
     num_experts = config.num_moe_experts
     for name, parameter in model.named_parameters():
         if name.endswith("word_embeddings.weight"):
             chosen = random(len(parameter), num_experts, seed="routes").topk(config.moe_router_topk)
-            parameter.scatter_(1, chosen.indices.to(parameter.device), 16)
+            parameter.scatter_(1, chosen.indices.to(parameter.device), 32)
         elif name.endswith(("router.weight", "eh_proj.weight")):
             parameter.mul_(0.3).diagonal().add_(1)
 
