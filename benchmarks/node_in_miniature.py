@@ -18,7 +18,7 @@ from statistics import median
 
 import torch
 import torch.distributed as dist
-from sm_partition import confine, sms_in_use
+from sm_partition import confine, sms_at_work
 
 import ep_layers as ep
 from ep_layers.tools.bench.cases import LAYER_SHAPES
@@ -32,8 +32,9 @@ NUM_EXPERTS, RANK_SMS, TRANSFER_SMS, ROUND_SECONDS = 128, 16, 2, 0.25
 def main(measure, args):
     def confined(job, args):
         confine(job.rank, job.size, RANK_SMS)
-        sms = from_all(sms_in_use())
-        if {*map(len, sms)} != {RANK_SMS} or len(set().union(*sms)) != job.size * RANK_SMS:
+        sms = from_all(sms_at_work(lambda: from_all(None)))
+        job.say(f"# The ranks have {min(sms):.1f} to {max(sms):.1f} SMs at work.")
+        if any(round(count) != RANK_SMS for count in sms):
             raise RuntimeError(f"the ranks do not have {RANK_SMS} SMs each to themselves: {sms}")
         measure(job, args)
 

@@ -54,12 +54,24 @@ class _Properties:
 
 
 @triton.jit
-def _note_sm(numbers):
-    tl.store(numbers + tl.program_id(0), tl.extra.cuda.smid())
+def _spin(NANOSECONDS: tl.constexpr):
+    now = tl.extra.cuda.globaltimer()
+    end = now + NANOSECONDS
+    while now < end:
+        now = tl.extra.cuda.globaltimer()
 
 
-def sms_in_use():
-    """The numbers of the SMs that run a kernel on the current stream."""
-    numbers = torch.empty(2**14, dtype=torch.int32, device="cuda")
-    _note_sm[(len(numbers),)](numbers, num_warps=32)
-    return set(numbers.tolist())
+def sms_at_work(barrier):
+    """How many SMs the current stream gets while all ranks call this.
+
+    It goes by time, because under MPS every green context numbers its SMs from 0.
+    """
+    num_blocks, blocks_per_sm, block_ms = 1600, 2, 1
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(2):  # the first compiles
+        barrier()
+        start.record()
+        _spin[(num_blocks,)](block_ms * 10**6, num_warps=32)
+        end.record()
+        end.synchronize()
+    return num_blocks * block_ms / (blocks_per_sm * start.elapsed_time(end))
