@@ -43,6 +43,10 @@ from ep_layers.transport.stats import COMBINE, DISPATCH
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+# About 10 µs, in which a transfer's kernel starts on its own stream. Without them, a GEMM that is
+# next on the caller's stream takes every SM first, and the transfer waits for its end.
+_HEAD_START_CYCLES = 20_000
 Gradients = tuple[Tensor | None, ...]
 _NEEDS_GRAD = ROWS_NEED_GRAD | WEIGHTS_NEED_GRAD
 
@@ -118,10 +122,13 @@ def returnable(got: Dispatched) -> Dispatched:
         return got
 
     backward = cast(_DispatchBackward, cast(_Context, node).reverse)
+    got_on_gpu = got.tokens.is_cuda
 
     def overlap_backward(grads: Gradients, work: Callable[[], None]) -> None:
         if internals.backward_will_run(node):
             backward.start_early(grads)
+            if got_on_gpu:
+                internals.gpu_sleep(_HEAD_START_CYCLES)
         try:
             work()
         except RuntimeError as error:  # it is too late to tell the other ranks in the transfer
