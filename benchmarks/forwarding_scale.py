@@ -14,7 +14,7 @@ import time
 import torch
 
 from ep_layers.transport.all_to_all import indices
-from ep_layers.transport.forwarding import routes
+from ep_layers.transport.forwarding import chunks, routes
 from ep_layers.transport.header import NONE, Header, Operation, diagnose, unpack_headers
 
 TOKENS, ROW_BYTES, TOP_K, RANKS_PER_NODE = 4096, 7168 * 2, 8, 8
@@ -35,7 +35,7 @@ def microseconds(work):
 def row_of(num_ranks):
     num_experts, num_nodes = max(256, num_ranks), num_ranks // RANKS_PER_NODE
     where = routes.RailMap(torch.arange(num_ranks).view(num_nodes, -1).tolist(), 0, DEVICE)
-    num_chunks, chunk_tokens = routes.cut(TOKENS, ROW_BYTES, num_nodes, RANKS_PER_NODE - 1)
+    num_chunks, chunk_tokens = chunks.cut(TOKENS, ROW_BYTES, TOP_K, num_nodes, RANKS_PER_NODE)
     weights, ids = torch.rand(num_chunks * chunk_tokens, num_experts, device=DEVICE).topk(TOP_K)
     ids[TOKENS:] = NONE
 

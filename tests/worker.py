@@ -171,8 +171,8 @@ def _quieten_idle_gloo_threads(seen):
 
 def _small_chunks():
     """Makes the forwarding transport cut even a few short rows into chunks."""
-    routes = "ep_layers.transport.forwarding.routes"
-    return mock.patch.multiple(routes, MIN_CHUNK_BYTES=0, NUM_CHUNKS=2)
+    chunks = "ep_layers.transport.forwarding.chunks"
+    return mock.patch.multiple(chunks, MIN_CHUNK_BYTES=0, NUM_CHUNKS=2)
 
 
 def _perform(data, device):

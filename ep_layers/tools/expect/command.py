@@ -2,19 +2,21 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ep_layers.choices import MODES
+from ep_layers.choices import MODES, TRANSPORTS
 from ep_layers.errors import InvalidInput
 from ep_layers.modules.lending.limits import require_slots_fit
 from ep_layers.tools.arguments import int_up_to, positive_float
+from ep_layers.tools.expect.estimate import fixed_costs_us, moving_us
 from ep_layers.tools.expect.hardware import GPUS, Hardware, identify_gpu
 from ep_layers.tools.expect.lending import foresee, rows_by_expert
-from ep_layers.tools.expect.traffic import DTYPES, Shape, judge, predict, show_number
+from ep_layers.tools.expect.traffic import DTYPES, KERNEL_US, Shape, judge, predict, show_number
 from ep_layers.tools.terminal import table
 
-SUMMARY = "give the floor for dispatch and combine on some hardware, and judge a measurement"
+SUMMARY = "estimate dispatch and combine on some hardware, and judge a measurement"
 EXAMPLES = """\
 examples:
   ep-layers expect --gpu h200 --tokens 8192 --hidden 4096 --top-k 2 --experts 8
@@ -24,6 +26,7 @@ examples:
   ep-layers expect --routing routing.npz --redundant-experts 4 --width 768
 """
 VERSION = 1
+_PREFIXES = ("dispatch", ""), ("combine", "combine_")  # of each operation's keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", type=str.lower, choices=list(DTYPES), default="bf16", help=text)
     text = "the Dispatcher's mode (default: normal)"
     add("--mode", type=lambda s: s.replace("-", "_"), choices=MODES, default="normal", help=text)
+    text = "the Dispatcher's, or the experimental nvshmem (default: auto)"
+    add("--transport", choices=[*TRANSPORTS, "nvshmem"], default="auto", help=text)
+    text = "static shapes' max_tokens_per_rank (default: unset; low-latency mode: T)"
+    add("--max-tokens", type=int_up_to(1 << 30), metavar="N", help=text)
 
     text = "A recording gives the ranks and the shape, of which only --hidden can then be changed."
     add = parser.add_argument_group("whether redundant experts would pay", text).add_argument
@@ -65,6 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--measured-combine-us", type=positive_float, metavar="TIME", help="a combine's time, in µs"
     )
+    text = "the fixed costs of a dispatch and a combine from bench, in place of the model's"
+    add("--fixed-us", type=positive_float, nargs=2, metavar="TIME", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -74,9 +83,15 @@ def run(args: argparse.Namespace) -> int:
     calls = _take_recording(args)
     hardware = Hardware(gpu, args.nodes, args.gpus_per_node, args.nic_gbps)
     tokens = args.tokens or (128 if args.mode == "low_latency" else 4096)
-    groups = args.groups or 1, args.top_groups or 1
-    shape = Shape(tokens, args.hidden, args.top_k, args.experts, args.dtype, args.mode, *groups)
-    report = _report(hardware, shape, args.measured_us, args.measured_combine_us)
+    shape = Shape(
+        *(tokens, args.hidden, args.top_k, args.experts, args.dtype, args.mode),
+        groups=args.groups or 1,
+        top_groups=args.top_groups or 1,
+        transport=args.transport,
+        max_tokens=args.max_tokens or (tokens if args.mode == "low_latency" else None),
+    )
+    measured = args.measured_us, args.measured_combine_us
+    report = _report(hardware, shape, measured, args.fixed_us)
     if calls:
         terms = args.redundant_experts or 4, args.width or 2048, args.tflops or 600
         report["lending"] = asdict(foresee(hardware, shape, calls, *terms))
@@ -126,21 +141,28 @@ def _take_recording(args: argparse.Namespace) -> list[list[int]]:
 
 
 def _report(
-    hardware: Hardware, shape: Shape, dispatch_us: float | None, combine_us: float | None
+    hardware: Hardware,
+    shape: Shape,
+    measured: Sequence[float | None],
+    fixed: Sequence[float] | None,
 ) -> dict[str, Any]:
+    """`measured` and `fixed` have the µs of dispatch, and then of combine."""
     prediction = predict(hardware, shape)
+    fixed = fixed or fixed_costs_us(prediction.transport, shape)
     report = {
         "version": VERSION,
         "hardware": asdict(hardware),
         "shape": asdict(shape),
+        "transport": prediction.transport,
+        "chunks": prediction.num_chunks,
         "nodes_per_token": prediction.nodes_per_token,
         "ranks_per_token": prediction.ranks_per_token,
     }
-    for name, prefix, traffic, logical, measured_us in [
-        ("dispatch", "", prediction.dispatch, prediction.logical_dispatch, dispatch_us),
-        ("combine", "combine_", prediction.combine, prediction.logical_combine, combine_us),
-    ]:
-        verdict = judge(hardware, traffic, measured_us)
+    for (name, prefix), measured_us, fixed_us in zip(_PREFIXES, measured, fixed, strict=True):
+        traffic, logical, padding = (
+            getattr(prediction, field) for field in (name, f"logical_{name}", f"{name}_padding")
+        )
+        verdict = judge(hardware, traffic, measured_us, max(fixed_us, KERNEL_US))
         time_ns = 1e3 * (measured_us or verdict.floor_us)
         links = {}
         for link, size in asdict(traffic).items():
@@ -155,6 +177,9 @@ def _report(
             }
         report |= {
             f"{name}_floor_us": verdict.floor_us,
+            f"{name}_fixed_us": fixed_us,
+            f"{name}_estimate_us": fixed_us + moving_us(hardware, prediction, name),
+            f"{name}_padding_bytes": round(padding.network),
             f"{prefix}bottleneck": verdict.bottleneck,
             f"{prefix}efficiency": verdict.efficiency,
             f"{prefix}verdict": verdict.text,
@@ -177,8 +202,10 @@ def _text(report: dict[str, Any]) -> str:
         f"{machine}; {shape['mode']} mode, {shape['dtype']}, T={shape['tokens']} "
         f"H={shape['hidden']} K={shape['top_k']} E={shape['experts']}",
         f"With {routing}, a token visits {visits}.",
+        f"The transport is {report['transport']}"
+        + (f", in {report['chunks']} chunks." if report["chunks"] > 1 else "."),
     ]
-    for name, prefix in ("dispatch", ""), ("combine", "combine_"):
+    for name, prefix in _PREFIXES:
         when = "at the floor" if report[f"{prefix}efficiency"] is None else "as measured"
         rows = [[f"{name}, per GPU", "wire MB", "peak GB/s", "floor µs", f"wire GB/s {when}"]]
         rows[0] += ["logical MB", "logical GB/s"]
@@ -190,6 +217,10 @@ def _text(report: dict[str, Any]) -> str:
                 ]
                 rows.append([link, *(show_number(value) if value else "-" for value in values)])
         lines += ["", *table(rows), f"{name}: {report[f'{prefix}verdict']}"]
+        time, fixed = (show_number(report[f"{name}_{key}_us"]) for key in ("estimate", "fixed"))
+        lines.append(f"The estimate is {time} µs, of which {fixed} µs are a fixed cost.")
+        if padding := report[f"{name}_padding_bytes"]:
+            lines.append(f"Padding is {show_number(padding / 1e6)} MB of the network's bytes.")
     lines += ["", "Logical figures are what DeepEP prints: they count rows that stay local too."]
     if lending := report.get("lending"):
         lines += [

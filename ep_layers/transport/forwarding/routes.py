@@ -14,18 +14,6 @@ from ep_layers.transport.header import NONE
 
 Tensor = torch.Tensor
 
-WINDOW_BYTES = 768 << 20  # a window may grow a quarter past its need, and stays under 1 GiB
-MIN_CHUNK_BYTES = 8 << 20  # below this a chunk costs the host more than it hides
-NUM_CHUNKS = 8
-
-
-def cut(num_tokens: int, row_bytes: int, num_nodes: int, slots_per_token: int) -> tuple[int, int]:
-    """C and U. The window holds a chunk of every node, so that no routing can overflow it."""
-    most = WINDOW_BYTES // (num_nodes * slots_per_token * row_bytes)
-    wanted = max(-(-num_tokens // NUM_CHUNKS), MIN_CHUNK_BYTES // row_bytes)
-    num_chunks = max(1, -(-num_tokens // max(1, min(most, wanted))))
-    return num_chunks, max(1, -(-num_tokens // num_chunks))
-
 
 class RailMap:
     """How this rank reaches every other.

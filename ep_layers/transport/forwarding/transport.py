@@ -31,6 +31,7 @@ from ep_layers.transport.all_to_all.message_plan import (
 )
 from ep_layers.transport.base import Combined, Request
 from ep_layers.transport.forwarding import routes
+from ep_layers.transport.forwarding.chunks import cut
 from ep_layers.transport.forwarding.intranode import Intranode, Landing, RowSegments
 from ep_layers.transport.forwarding.intranode_cpu import CpuIntranode
 from ep_layers.transport.forwarding.intranode_cuda import CudaIntranode
@@ -165,9 +166,9 @@ class ForwardingTransport(MessageLender[_ForwardingTables]):
         options, header = request.options, request.header
         rank, intranode, num_nodes = self._group.rank, self._intranode, len(self._map.relays)
         dtype = header.row_dtype
-        fan_out = max(1, min(new.ids.shape[1], len(self._map.node) - 1))
-        num_chunks, chunk_tokens = routes.cut(
-            new.max_tokens, header.hidden * dtype.itemsize, num_nodes, fan_out
+        row_bytes, top_k = header.hidden * dtype.itemsize, new.ids.shape[1]
+        num_chunks, chunk_tokens = cut(
+            new.max_tokens, row_bytes, top_k, num_nodes, len(self._map.node)
         )
         ids, weights = new.padded(num_chunks * chunk_tokens)
         ids, report = count_routes(ids, options.num_experts, header.max_recv_rows)

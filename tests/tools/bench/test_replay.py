@@ -46,6 +46,7 @@ def test_a_recording_is_replayed_across_nodes_and_drawn(ranks, tmp_path):
     assert diagnosis["traffic"] == traffic.tolist()
     assert diagnosis["remote_nodes_per_token"] == pytest.approx(crossings["ep_layers"] / num_tokens)
     for name, count in crossings.items():
+        assert min(result[name]["planning_us"], result[name]["combine_fixed_us"]) > 0
         for operation in "dispatch", "combine":
             rows = result[name][f"{operation}_network_rows_per_token"]
             assert count <= rows * num_tokens < 1.1 * count
@@ -58,6 +59,7 @@ def test_a_recording_is_replayed_across_nodes_and_drawn(ranks, tmp_path):
     text = text_of(got)
     for words in "expert 5 is hot", "node 1 on", "network rows per token", "sweep skipped", "[red]":
         assert words in text
+    assert "fixed cost" in text
     assert "\x1b" not in text
     assert picture.read_bytes().startswith(b"\x89PNG")
 

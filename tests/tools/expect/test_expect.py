@@ -54,14 +54,14 @@ def test_the_text_shows_wire_beside_logical(capsys):
     assert "dispatch: expected: the network sets a floor of 6367 µs, which is 0.93" in out
 
 
-def count_copies(routes, nodes, per_node, experts, mode):
+def count_copies(routes, nodes, per_node, experts, transport):
     """Follow each token hop by hop, from every node. Returns its mean copies on each link."""
     num_ranks = nodes * per_node
     network = nvlink = 0
     for node, (token, chosen) in itertools.product(range(nodes), enumerate(routes.tolist())):
         home = node * per_node + token % per_node
         ranks = {expert // (experts // num_ranks) for expert in chosen}
-        if mode == "low_latency":
+        if transport == "collective":
             hops = {(home, rank) for rank in ranks}
         else:
             relays = {rank: rank - rank % per_node + home % per_node for rank in ranks}
@@ -91,10 +91,10 @@ def test_the_model_matches_the_layers_router(
     config = RouterConfig(experts, top_k, score, num_groups=groups, top_groups=top_groups)
     logits = torch.randn(4096, experts, generator=torch.Generator().manual_seed(0))
     routes = config.choose(logits, None)
-    for mode in "normal", "low_latency":
-        shape = Shape(10, 50, top_k, experts, "bf16", mode, groups, top_groups)
+    for transport in "forwarding", "collective":
+        shape = Shape(10, 50, top_k, experts, "bf16", "normal", groups, top_groups, transport)
         got = predict(Hardware("h100", nodes, per_node, 400), shape)
-        network, nvlink = count_copies(routes, nodes, per_node, experts, mode)
+        network, nvlink = count_copies(routes, nodes, per_node, experts, transport)
         assert got.dispatch.network / 1000 == pytest.approx(network, rel=0.015, abs=0.02)
         assert got.dispatch.nvlink / 1000 == pytest.approx(nvlink, rel=0.015, abs=0.02)
         assert got.combine == got.dispatch
@@ -191,6 +191,9 @@ def test_the_examples_run(expect, tmp_path, monkeypatch):
         ("--dtype int4", "invalid choice: 'int4'"),
         ("--experts 100", "multiple of the 8 ranks"),
         ("--experts 8 --top-k 9", "--top-k is 9"),
+        ("--max-tokens 100", "cannot be below --tokens, 4096"),
+        ("--nodes 2 --nic-gbps 400 --transport peer", "serves one node"),
+        ("--nodes 2 --nic-gbps 400 --transport nvshmem", "needs --mode low_latency"),
         ("--groups 8", "give both or neither"),
         ("--groups 7 --top-groups 2", "must divide --experts"),
         ("--groups 8 --top-groups 9", "from 1, to hold 8 routes, to --groups, 8"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ep_layers as ep
-from ep_layers.transport.forwarding import routes
+from ep_layers.transport.forwarding import chunks
 from tests.backends import AT_2X2, FORWARDING, FURTHER_CPU_LAYOUTS, on
 from tests.dispatcher.cases import CASES
 from tests.dispatcher.mistakes import run_and_judge
@@ -49,7 +49,7 @@ def test_matches_the_reference(ranks, names, request):
 
 
 def _in_many_chunks(env, cases):
-    with mock.patch.object(routes, "NUM_CHUNKS", 5):
+    with mock.patch.object(chunks, "NUM_CHUNKS", 5):
         trips = [Trip(env, case).run() for case in cases]
     assert all(len(trip.got.plan.tables.chunks) == 5 for trip in trips)
     return [trip.result() for trip in trips]
@@ -102,6 +102,6 @@ def test_subgroups_that_take_two_ranks_of_each_node_connect_at_once(ranks):
 @pytest.mark.parametrize("num_tokens", [0, 1, 4096, 100_000])
 def test_chunks_cover_the_tokens_and_keep_the_window_under_a_gib(num_nodes, num_tokens):
     row_bytes, slots = 7168 * 2, 7
-    num_chunks, chunk_tokens = routes.cut(num_tokens, row_bytes, num_nodes, slots)
+    num_chunks, chunk_tokens = chunks.cut(num_tokens, row_bytes, 8, num_nodes, 8)
     assert num_tokens <= num_chunks * chunk_tokens <= num_tokens + num_chunks
     assert 1.25 * num_nodes * chunk_tokens * (slots * row_bytes + 8 * 20) < 1 << 30

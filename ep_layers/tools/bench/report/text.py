@@ -178,7 +178,7 @@ _SECTIONS: list[_Table | _Lines] = [
             "network MB": _each("*_network_bytes:.3f MB"),
             "NVLink MB": _each("*_nvlink_bytes:.3f MB"),
             "network rows per token": _each("*_network_rows_per_token:.3f"),
-            "planning alone, us": "{planning_us:.0f}",
+            "fixed cost, us": "{planning_us:.0f}, {combine_fixed_us:.0f}",
         },
     ),
     _Lines(_across_nodes, "A token goes to {remote_nodes_per_token:.3f} other nodes."),

@@ -110,6 +110,10 @@ def _check_and_time(
         if len(transfers.nodes_of(dispatcher)) > 1:  # a network's noise exceeds that difference
             narrow = [each[:, :_NARROW].contiguous() for each in xs]
             figures["planning_us"] = time_us(dispatcher.dispatch, narrow, *routes)
+            # A plan has as many chunks as its dispatch's rows needed, so these need their own.
+            gots = list(map(dispatcher.dispatch, narrow, *routes))
+            arguments = [got.tokens for got in gots], [got.plan for got in gots]
+            figures["combine_fixed_us"] = time_us(dispatcher.combine, *arguments)
         dispatcher.check()
         timer.ranks.synchronize()
         return figures
