@@ -142,8 +142,9 @@ class _Selector:
     def _on(self, nodes: Nodes, gpus: list[topology.Gpu]) -> Selection:
         rendezvous, options, device = self._rendezvous, self._options, self._device
         low_latency, size = options.mode == "low_latency", len(nodes[0])
-        if low_latency and options.transport == "auto" and len(nodes) > 1:
-            return self._low_latency_across(nodes, gpus)
+        may_use_nvshmem = low_latency and options.transport == "auto" and len(nodes) > 1 and gpus
+        if may_use_nvshmem and nvshmem.is_asked_for(rendezvous, options.timeout):
+            return self._through_nvshmem(nodes, gpus)
         if transport_for(nodes, options.transport) == "peer":
             topology.require_fit(size, options.num_experts, low_latency)
             peer = LowLatencyTransport if low_latency else LendingTransport
@@ -169,17 +170,15 @@ class _Selector:
         paired = "" if rails == nodes else ", with relays paired by PCI order, not by rank"
         return Selection(transport, f"{how} {len(nodes)} nodes of {size} ranks{paired}", rails)
 
-    def _low_latency_across(self, nodes: Nodes, gpus: list[topology.Gpu]) -> Selection:
+    def _through_nvshmem(self, nodes: Nodes, gpus: list[topology.Gpu]) -> Selection:
         rendezvous, options, device = self._rendezvous, self._options, self._device
-        reason = f"low-latency mode spans {len(nodes)} nodes"
-        if not (gpus and nvshmem.is_asked_for(rendezvous, options.timeout)):
-            return self.collective(reason)
         nvshmem.require_fit(len(gpus), options.num_experts)
         transport = self._shared(
             nvshmem.kind_of(nodes),
             lambda: nvshmem.NvshmemTransport(rendezvous, device, gpus, nodes, options.timeout),
         )
-        return Selection(transport, f"{reason}, and {nvshmem.SWITCH} is set", nodes)
+        reason = f"low-latency mode spans {len(nodes)} nodes, and {nvshmem.SWITCH} is set"
+        return Selection(transport, reason, nodes)
 
     def _shared(self, kind: str, connect: Callable[[], T]) -> T:
         """The group's transport of this kind, connected anew unless every rank still holds it."""

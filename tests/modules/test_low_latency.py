@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import ep_layers as ep
-from tests.backends import on, on_ranks, skip_unless_gpu_has
+from tests.backends import ON_GPU, on, on_ranks, skip_unless_gpu_has
 from tests.modules import cases
 from tests.reference import Case, quantize
 from tests.trip import LOW_LATENCY, make_dispatcher
@@ -58,7 +58,7 @@ def _replay(env, quantization):
     return results
 
 
-@on("peer nccl")
+@on(ON_GPU)
 @pytest.mark.parametrize("quantization", [None, "fp8_block128"])
 def test_the_whole_layer_replays_in_a_graph_with_new_routing(ranks, quantization):
     skip_unless_gpu_has("grouped GEMM")

@@ -150,7 +150,7 @@ def test_the_options_that_the_warning_names_end_it(caplog):
 
 def test_low_latency_mode_warns_when_it_loses_its_domain(caplog):
     cluster = Cluster(seats_on([GB200] * 2, 4), imex_runs=False)
-    assert cluster.choose("low_latency").transport.name == "collective"
+    assert cluster.choose("low_latency").transport.name == "forwarding"
     [message] = warnings(caplog)
     assert "IMEX does not share" in message and "nvidia-imex-ctl" in message
 

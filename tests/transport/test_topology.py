@@ -74,16 +74,14 @@ def _choose(env, case, **options):
     return error or (trip.result(), trip.dispatcher.transport, messages)
 
 
-SPANS = "low-latency mode spans 2 nodes"
-
-
 @on_rows(
     "case ranks_per_node transport words",
     row("cpu", Case(), None, "collective", f"{INFO} .* collective transport: ", id="one_node"),
     row("cpu peer", Case(), 2, "forwarding", f"{INFO} .* 2 nodes of 2", id="even"),
     row("cpu peer", Case(), 3, "collective", f"{WARNING} .* uneven, with 3, 1 ranks", id="uneven"),
     row("cpu peer", Case(), 1, "collective", f"{WARNING} .* no two ranks", id="single"),
-    row("cpu peer", LOW_LATENCY, 2, "collective", f"{INFO} .* {SPANS}", id="low_latency"),
+    row("cpu peer", LOW_LATENCY, 2, "forwarding", f"{INFO} .* 2 nodes of 2", id="low_latency"),
+    row("cpu", LOW_LATENCY, 3, "collective", f"{WARNING} .* uneven", id="low_latency-uneven"),
 )
 def test_auto_follows_ranks_per_node(ranks, monkeypatch, case, ranks_per_node, transport, words):
     monkeypatch.setattr(World, "num_hops", 3)

@@ -105,8 +105,7 @@ def transport_of(hardware: Hardware, shape: Shape) -> str:
         return asked
     if not spans_nodes:
         return "peer"
-    forwards = hardware.gpus_per_node > 1 and shape.mode == "normal"
-    return "forwarding" if forwards else "collective"
+    return "forwarding" if hardware.gpus_per_node > 1 else "collective"
 
 
 def predict(hardware: Hardware, shape: Shape) -> Prediction:

@@ -7,7 +7,7 @@ import torch
 
 import ep_layers as ep
 from ep_layers.integrations.deep_ep.packers import KernelPacker
-from tests.backends import ONE_NODE, on_ranks, on_rows, row
+from tests.backends import AT_2X2, ONE_NODE, on_ranks, on_rows, row
 from tests.integrations.deep_ep.world import Shape, launches, new_buffer, pick, same_bits
 
 PLAIN, FP8 = {"use_fp8": False}, {}
@@ -127,7 +127,11 @@ def round_trips(env, cases):
     buffer.destroy()
 
 
-@on_rows("num_ranks", *(row("peer" if count == 8 else ONE_NODE, count) for count in CASES))
+@on_rows(
+    "num_ranks",
+    *(row("peer" if count == 8 else ONE_NODE, count) for count in CASES),
+    row(AT_2X2, 4),
+)
 def test_results_match_the_reference(ranks, num_ranks):
     ranks.run(round_trips, num_ranks, CASES[num_ranks])
 
