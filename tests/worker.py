@@ -171,8 +171,7 @@ def _quieten_idle_gloo_threads(seen):
 
 def _small_chunks():
     """Makes the forwarding transport cut even a few short rows into chunks."""
-    chunks = "ep_layers.transport.forwarding.chunks"
-    return mock.patch.multiple(chunks, MIN_CHUNK_BYTES=0, NUM_CHUNKS=2)
+    return mock.patch("ep_layers.transport.forwarding.chunks.wanted_chunks", lambda *_: 2)
 
 
 def _perform(data, device):

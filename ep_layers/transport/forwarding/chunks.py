@@ -1,10 +1,11 @@
 """How a call's tokens are cut into chunks. `ep-layers expect` reads this without PyTorch."""
 
+import math
 from typing import NamedTuple
 
 WINDOW_BYTES = 768 << 20  # a window may grow a quarter past its need, and stays under 1 GiB
-MIN_CHUNK_BYTES = 8 << 20  # below this a chunk costs the host more than it hides
-NUM_CHUNKS = 8
+MIN_NETWORK_BYTES = 8 << 20  # a shorter message ends before the host has queued the next
+BYTES_PER_OVERHEAD = 1 << 20  # of tokens, whose intranode step is taken to cost as much as a chunk
 
 
 class Cut(NamedTuple):
@@ -12,10 +13,20 @@ class Cut(NamedTuple):
     chunk_tokens: int  # U
 
 
+def wanted_chunks(token_bytes: int, num_copies: int) -> int:
+    """For a rank's tokens, of which at most `num_copies` cross the network.
+
+    One chunk's intranode step has no network time to hide in, and each chunk has an overhead. The
+    sum of the two is least where C is the square root of their ratio.
+    """
+    balanced = math.isqrt(token_bytes // BYTES_PER_OVERHEAD)
+    return max(1, min(balanced, token_bytes * num_copies // MIN_NETWORK_BYTES))
+
+
 def cut(num_tokens: int, row_bytes: int, top_k: int, num_nodes: int, node_size: int) -> Cut:
     """The window holds a chunk of every node, so that no routing can overflow it."""
     slots_per_token = max(1, min(top_k, node_size - 1))
-    most = WINDOW_BYTES // (num_nodes * slots_per_token * row_bytes)
-    wanted = max(-(-num_tokens // NUM_CHUNKS), MIN_CHUNK_BYTES // row_bytes)
-    num_chunks = max(1, -(-num_tokens // max(1, min(most, wanted))))
+    most_tokens = WINDOW_BYTES // (num_nodes * slots_per_token * row_bytes)
+    wanted = wanted_chunks(num_tokens * row_bytes, min(top_k, num_nodes - 1))
+    num_chunks = max(1, min(wanted, num_tokens), -(-num_tokens // max(1, most_tokens)))
     return Cut(num_chunks, max(1, -(-num_tokens // num_chunks)))

@@ -49,7 +49,7 @@ def test_matches_the_reference(ranks, names, request):
 
 
 def _in_many_chunks(env, cases):
-    with mock.patch.object(chunks, "NUM_CHUNKS", 5):
+    with mock.patch.object(chunks, "wanted_chunks", return_value=5):
         trips = [Trip(env, case).run() for case in cases]
     assert all(len(trip.got.plan.tables.chunks) == 5 for trip in trips)
     return [trip.result() for trip in trips]
@@ -105,3 +105,21 @@ def test_chunks_cover_the_tokens_and_keep_the_window_under_a_gib(num_nodes, num_
     num_chunks, chunk_tokens = chunks.cut(num_tokens, row_bytes, 8, num_nodes, 8)
     assert num_tokens <= num_chunks * chunk_tokens <= num_tokens + num_chunks
     assert 1.25 * num_nodes * chunk_tokens * (slots * row_bytes + 8 * 20) < 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "hidden", "num_nodes", "num_chunks"),
+    [
+        (4096, 8, 2, 1),
+        (128, 7168, 8, 1),
+        (1024, 7168, 2, 1),  # a second message would be too short
+        (1024, 7168, 4, 3),
+        (4096, 7168, 2, 7),
+        (4096, 7168, 1, 1),  # there is no network to hide behind
+        (16384, 1792, 2, 7),
+        (16384, 7168, 2, 14),
+        (2, 2**23, 2, 2),
+    ],
+)
+def test_the_number_of_chunks_follows_the_bytes(num_tokens, hidden, num_nodes, num_chunks):
+    assert chunks.cut(num_tokens, 2 * hidden, 8, num_nodes, 8).num_chunks == num_chunks
