@@ -14,11 +14,16 @@ import time
 import torch
 
 from ep_layers.transport.all_to_all import indices
-from ep_layers.transport.forwarding import chunks, routes
-from ep_layers.transport.header import NONE, Header, Operation, diagnose, unpack_headers
+from ep_layers.transport.all_to_all.pending import Pending
+from ep_layers.transport.base import Options, Request
+from ep_layers.transport.forwarding import chunks
+from ep_layers.transport.forwarding.intranode import StateFormat
+from ep_layers.transport.forwarding.planning import Planner
+from ep_layers.transport.forwarding.rails import RailMap
+from ep_layers.transport.header import Header, Operation, diagnose, unpack_headers
+from ep_layers.transport.stats import TransferStats
 
 TOKENS, ROW_BYTES, TOP_K, RANKS_PER_NODE = 4096, 7168 * 2, 8, 8
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def microseconds(work):
@@ -26,33 +31,36 @@ def microseconds(work):
     for _ in range(21):
         start = time.perf_counter()
         work()
-        if DEVICE.type == "cuda":
+        if torch.cuda.is_available():
             torch.cuda.synchronize()
         times.append(1e6 * (time.perf_counter() - start))
     return statistics.median(times)
 
 
-def row_of(num_ranks):
+def new_request(num_experts, rails, device):
+    options = Options(num_experts, "normal", "forwarding", None, None, 1, None, True, None, None, 1)
+    stats = TransferStats(num_experts // rails.num_ranks)
+    stats.connect(device, rails.node)
+    return Request(options, Header(Operation.DISPATCH, num_experts=num_experts), stats)
+
+
+def row_of(num_ranks, device):
     num_experts, num_nodes = max(256, num_ranks), num_ranks // RANKS_PER_NODE
-    where = routes.RailMap(torch.arange(num_ranks).view(num_nodes, -1).tolist(), 0, DEVICE)
-    num_chunks, chunk_tokens = chunks.cut(TOKENS, ROW_BYTES, TOP_K, num_nodes, RANKS_PER_NODE)
-    weights, ids = torch.rand(num_chunks * chunk_tokens, num_experts, device=DEVICE).topk(TOP_K)
-    ids[TOKENS:] = NONE
+    rails = RailMap(torch.arange(num_ranks).view(num_nodes, -1).tolist(), 0, device)
+    planner = Planner(rails, Pending(num_ranks, device))
+    request = new_request(num_experts, rails, device)
+    num_chunks, chunk_tokens = cut = chunks.cut(TOKENS, ROW_BYTES, TOP_K, num_nodes, RANKS_PER_NODE)
+    weights, ids = torch.rand(TOKENS, num_experts, device=device).topk(TOP_K)
+    message = planner.count(request, ids, cut).message
+    reports, sizes = message[:1].repeat(num_ranks, 1), message[:, -num_chunks:].sum(1).tolist()
 
     def plan():
-        clean, report = indices.count_routes(ids, num_experts, NONE)
-        ranks = clean // (num_experts // num_ranks)
-        hops = where.hops[ranks]
-        visits = routes.chunk_visits(hops, num_chunks, num_nodes)
-        reports = report.repeat(num_ranks, 1)
-        offsets = reports[:, :num_experts].sum(0).view(num_ranks, -1).cumsum(1)
-        rows = routes.final_rows(clean, reports, offsets, 0)
-        sizes = visits.sum((0, 2)).tolist()
-        sent = routes.list_sends(visits, hops, (where.places[ranks], rows, weights), sum(sizes))
-        return sum(sizes[1:]), sent.routes[0].nbytes, report.nbytes + 8 * num_chunks
+        counted = planner.count(request, ids, cut)._replace(reports=reports)
+        placed = planner.place(request, counted, weights, message, StateFormat(1, 0))
+        return planner.arrange(placed.routes[: sum(sizes)], message, cut)
 
     headers = Header(Operation.DISPATCH).pack() * num_ranks
-    num_rows, route_bytes, report_bytes = plan()
+    num_rows, route_bytes, report_bytes = sum(sizes[1:]), plan()[:, 0].nbytes, message[0].nbytes
     network = num_rows * (ROW_BYTES + route_bytes) + (num_nodes - 1) * report_bytes
     network += (num_ranks - RANKS_PER_NODE) * len(headers) // num_ranks
     remote = indices.find_visits(ids // (num_experts // num_ranks), num_ranks)[:, RANKS_PER_NODE:]
@@ -71,5 +79,6 @@ def row_of(num_ranks):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    table = [row_of(num_ranks) for num_ranks in (8, 16, 32, 64, 128, 256, 512)]
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    table = [row_of(num_ranks, device) for num_ranks in (8, 16, 32, 64, 128, 256, 512)]
     csv.writer(sys.stdout, lineterminator="\n").writerows([table[0], *map(dict.values, table)])

@@ -18,7 +18,7 @@ from tests.trip import caught, make_dispatcher, modes
 WORDS = f"rank {CULPRIT} ran out of memory (a test has taken it)"
 
 
-def _steps_without_votes(transport, header, chunks, last=True):
+def _steps_without_votes(transport, num_bytes, last=True):
     return transport._communicator.commit(0, last=last)
 
 

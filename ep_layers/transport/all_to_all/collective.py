@@ -30,6 +30,7 @@ from ep_layers.transport.all_to_all.message_plan import (
     MessagePlan,
     NewDispatch,
     lay_out,
+    summarize,
 )
 from ep_layers.transport.base import Combined, Request
 from ep_layers.transport.group.rendezvous import Rendezvous
@@ -86,8 +87,9 @@ class CollectiveTransport(MessageLender[CollectiveTables]):
             lead = RowMessage(torch.cat([report, visits.sum(1)]).expand(num_ranks, -1), ones, ones)
             reports, sizes = self._communicator.send(lead)[0]()[:-1].tensor_split([len(report)], 1)
             layout = lay_out(request, reports, rank, self._pending)
-            num_rows, counts_cpu, splits = self._read(request, layout, sizes[rank], sizes[:, rank])
-            sends, receives = (split.tolist() for split in splits)
+            summary = summarize(layout, rank, self._pending, sizes[rank], sizes[:, rank])
+            num_rows, counts_cpu, splits = self._read(request, summary)
+            sends, receives = splits.view(2, num_ranks).tolist()
             sent_slots, slots = number_visits(visits, sum(sends))
             lead = RowMessage(routes[sent_slots], sends, receives)
 

@@ -73,3 +73,9 @@ def lay_out(request: Request, reports: Tensor, rank: int, pending: Pending) -> R
     if not options.static:
         return RowLayout(counts, offsets, None)
     return RowLayout(counts.masked_fill(failed, 0), offsets.masked_fill(failed, 0), failed)
+
+
+def summarize(layout: RowLayout, rank: int, pending: Pending, *sizes: Tensor) -> Tensor:
+    """All that the host reads: whether an error is pending, N, this rank's counts and `sizes`."""
+    parts = [pending.on_device[None], layout.offsets[rank, -1:], layout.counts[rank], *sizes]
+    return torch.cat([part.flatten() for part in parts])

@@ -19,7 +19,6 @@ from ep_layers.transport.all_to_all.message_plan import (
     CombineInputs,
     MessagePlan,
     NewDispatch,
-    RowLayout,
     TablesT,
 )
 from ep_layers.transport.all_to_all.pending import Pending
@@ -361,16 +360,13 @@ class MessageTransport(Transport[MessagePlan[TablesT]]):
                 raise
         return torch.full((), value, dtype=dtype, device=self.device).expand(shape)
 
-    def _read(
-        self, request: Request, layout: RowLayout, *sizes: Tensor
-    ) -> tuple[int, Tensor, list[Tensor]]:
-        """The one synchronization: N, this rank's counts and `sizes`."""
+    def _read(self, request: Request, summary: Tensor) -> tuple[int, Tensor, Tensor]:
+        """The one synchronization: N, this rank's counts and the sizes, from `summarize`."""
         rank, pending = self._group.rank, self._pending
         header, memory = request.header, request.options.memory
-        parts = [pending.on_device[None], layout.offsets[rank, -1:], layout.counts[rank], *sizes]
-        joined = torch.cat([part.flatten() for part in parts])
+        num_local = request.options.num_experts // self._group.size
         self._block(request)
-        failed, num_rows, counts, *rest = joined.cpu().split([part.numel() for part in parts])
+        failed, num_rows, counts, sizes = summary.cpu().tensor_split([1, 2, 2 + num_local])
         if failed:
             self._communicator.agree(pending.take())
         pending.found_none()
@@ -379,7 +375,7 @@ class MessageTransport(Transport[MessagePlan[TablesT]]):
             need = f"rank {rank} would receive {int(num_rows)} rows, of {num_bytes} bytes"
             fix = "dispatch fewer tokens at a time"
             self._communicator.agree(CapacityExceeded(f"{need}, but {memory}; {fix}"))
-        return int(num_rows), counts.clone(), rest
+        return int(num_rows), counts.clone(), sizes
 
     def _block(self, request: Request) -> None:
         """A CPU-GPU synchronization, which the statistics do not count as host time."""

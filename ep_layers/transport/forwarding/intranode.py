@@ -24,24 +24,30 @@ class Landing(NamedTuple):
     weights: Tensor | None = None
 
 
-class RowSegments(NamedTuple):
-    """This rank's rows."""
+class StateFormat(NamedTuple):
+    """A dispatch's state is int32: these words, and then each local expert's two ends.
 
-    ends: Tensor  # [E/R], padding left out
-    offsets: Tensor  # [E/R]
-    failed: Tensor | None
-    num_rows: int
+    Those are where its rows end, and where its padding does. The leading words are zero, except
+    that one is 1 if a dispatch with static shapes has failed.
+    """
+
+    num_words: int
+    failed_word: int
 
 
 Spread = Callable[[Request, Tensor, Landing], None]  # `Intranode.spread`, with its plan bound
 
 
 class Intranode(Protocol[PlanT, SegmentsT]):
+    @property
+    def state_format(self) -> StateFormat:
+        """The one that `describe` takes."""
+
     def new_result(self, shape: tuple[int, ...], *, dtype: torch.dtype) -> Tensor:
         """A tensor for the caller."""
 
-    def describe(self, request: Request, segments: RowSegments) -> SegmentsT:
-        """The segments, as the other methods take them."""
+    def describe(self, request: Request, state: Tensor, num_rows: int) -> SegmentsT:
+        """This rank's segments, as the other methods take them."""
 
     def clear_padding(
         self, request: Request, segments: SegmentsT, landing: Landing, tail: bool
@@ -57,9 +63,9 @@ class Intranode(Protocol[PlanT, SegmentsT]):
     def plan(
         self, request: Request, routes: Tensor, max_tokens: int, num_rows: int
     ) -> tuple[PlanT, Spread]:
-        """A chunk's plan from Sends.routes [M, 3, K], and the first `spread`, which completes it.
+        """A chunk's plan from its routes [3, M, K], and the first `spread`, which completes it.
 
-        `max_tokens` bounds M on all ranks.
+        Each of the three fields is contiguous. `max_tokens` bounds M on all ranks.
         """
 
     def spread(self, request: Request, plan: PlanT, wire: Tensor, landing: Landing) -> None:

@@ -17,7 +17,7 @@ from ep_layers.transport.all_to_all.indices import (
 )
 from ep_layers.transport.all_to_all.message_plan import CombineInputs
 from ep_layers.transport.base import Combined, Request
-from ep_layers.transport.forwarding.intranode import Landing, RowSegments, Spread
+from ep_layers.transport.forwarding.intranode import Landing, Spread, StateFormat
 from ep_layers.transport.header import NONE
 
 
@@ -29,7 +29,16 @@ class _IntranodePlan(NamedTuple):
     rows: Tensor  # the row of each route of each row received; N for none
 
 
+class RowSegments(NamedTuple):
+    ends: Tensor  # [E/R], padding left out
+    offsets: Tensor  # [E/R]
+    failed: bool
+    num_rows: int
+
+
 class CpuIntranode:
+    state_format = StateFormat(num_words=1, failed_word=0)
+
     def __init__(self, communicator: Communicator, node: list[int]) -> None:
         self._communicator, self._node = communicator, node
 
@@ -39,8 +48,8 @@ class CpuIntranode:
     def new_result(self, shape: tuple[int, ...], *, dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device="cpu")
 
-    def describe(self, request: Request, segments: RowSegments) -> RowSegments:
-        return segments
+    def describe(self, request: Request, state: Tensor, num_rows: int) -> RowSegments:
+        return RowSegments(state[1::2], state[2::2].contiguous(), bool(state[0]), num_rows)
 
     def clear_padding(
         self, request: Request, segments: RowSegments, landing: Landing, tail: bool
@@ -54,13 +63,13 @@ class CpuIntranode:
         self, request: Request, routes: Tensor, max_tokens: int, num_rows: int
     ) -> tuple[_IntranodePlan, Spread]:
         ones = [1] * len(self._node)
-        visits = find_visits(routes[:, 0].long(), len(ones)).t().contiguous()
+        visits = find_visits(routes[0].long(), len(ones)).t().contiguous()
         counts = visits.sum(1, keepdim=True)
         sends = counts[:, 0].tolist()
         receives = self._exchange(counts, ones, ones)[:, 0].tolist()
         sent, slots = number_visits(visits, sum(sends))
         targets = torch.repeat_interleave(counts[:, 0])[:, None]
-        table = routes[sent]
+        table = routes.transpose(0, 1)[sent]
         table[:, 1].masked_fill_(table[:, 0] != targets, NONE)
         table = self._exchange(table[:, 1:].flatten(1), sends, receives)
         rows, bits = table.chunk(2, dim=1)

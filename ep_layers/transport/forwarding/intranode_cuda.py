@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ep_layers.kernels.launch_args import (
@@ -21,7 +20,7 @@ from ep_layers.kernels.launch_args import (
 from ep_layers.plan import Dispatched
 from ep_layers.transport.all_to_all.message_plan import CombineInputs
 from ep_layers.transport.base import Combined, Request
-from ep_layers.transport.forwarding.intranode import Landing, RowSegments, Spread
+from ep_layers.transport.forwarding.intranode import Landing, Spread, StateFormat
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.hardware.topology import Gpu, refuse_capture
 from ep_layers.transport.header import DTYPES, IS_CAST, Header, Operation
@@ -96,16 +95,16 @@ class CudaIntranode(LendingTransport):
         self._channel.stream.wait_stream(self._queued.origin)
         return tensor
 
-    def describe(self, request: Request, segments: RowSegments) -> CudaSegments:
-        pairs = torch.stack([segments.ends, segments.offsets], dim=1).flatten().int()
-        state = F.pad(pairs, (self._native.state_words(0, 0), 0))
-        if segments.failed is not None:
-            state[self._native.FAILED_WORD] = segments.failed
+    @property
+    def state_format(self) -> StateFormat:
+        return StateFormat(self._native.state_words(0, 0), self._native.FAILED_WORD)
+
+    def describe(self, request: Request, state: Tensor, num_rows: int) -> CudaSegments:
         plan = PlanArgs(
             state=state.data_ptr(),
-            num_local_experts=len(segments.ends),
+            num_local_experts=(len(state) - self.state_format.num_words) // 2,
             alignment=request.options.expert_alignment,
-            num_rows=segments.num_rows,
+            num_rows=num_rows,
         )
         return CudaSegments(state, plan)
 
@@ -137,7 +136,7 @@ class CudaIntranode(LendingTransport):
     def plan(
         self, request: Request, routes: Tensor, max_tokens: int, num_rows: int
     ) -> tuple[PeerPlan, Spread]:
-        num_ranks, (num_tokens, _, top_k) = self._num_ranks, routes.shape
+        num_ranks, (_, num_tokens, top_k) = self._num_ranks, routes.shape
         size = WindowSize(max_tokens, max_tokens * min(top_k, num_ranks - 1), max_tokens * top_k)
         num_visits = min(num_rows, num_ranks * size.tokens)
         num_routes = min(num_rows, num_ranks * size.routes)
@@ -157,7 +156,7 @@ class CudaIntranode(LendingTransport):
         plan = PeerPlan(num_tokens, top_k, 0, self, request, state, lists, args, stream, size)
 
         def spread(request: Request, wire: Tensor, landing: Landing) -> None:
-            places, rows, weights = routes.transpose(0, 1).contiguous()
+            places, rows, weights = routes
             # The kernel counts the routes that it gets, and stores every weight.
             count, offset = routes.new_empty(2, dtype=torch.int64)
             if landing.weights is None:

@@ -3,12 +3,13 @@
     dispatch   x ──pack══network══▶ relay ══spread══▶ each of its rows in that node
     combine    rows ══collect══▶ one sum at the relay ══network══▶ source ──sum──▶ y
 
-Counts travel first, so that a sender knows each route's final row. forwarding/routes.py has the
+Counts travel first, so that a sender knows each route's final row. forwarding/planning.py has the
 letters. Every rank queues the same steps in the same order, and no step needs a later one of
 another rank, so the pipeline is also safe where a launch blocks.
 """
 
 import contextlib
+import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -21,23 +22,18 @@ from torch import Tensor
 from ep_layers.plan import Dispatched, weight_dtype
 from ep_layers.transport import fp8
 from ep_layers.transport.all_to_all.communicator import Communicator
-from ep_layers.transport.all_to_all.indices import count_routes
 from ep_layers.transport.all_to_all.lending import MessageLender
-from ep_layers.transport.all_to_all.message_plan import (
-    CombineInputs,
-    MessagePlan,
-    NewDispatch,
-    lay_out,
-)
+from ep_layers.transport.all_to_all.message_plan import CombineInputs, MessagePlan, NewDispatch
 from ep_layers.transport.base import Combined, Request
-from ep_layers.transport.forwarding import routes
 from ep_layers.transport.forwarding.chunks import cut
-from ep_layers.transport.forwarding.intranode import Intranode, Landing, RowSegments
+from ep_layers.transport.forwarding.intranode import Intranode, Landing
 from ep_layers.transport.forwarding.intranode_cpu import CpuIntranode
 from ep_layers.transport.forwarding.intranode_cuda import CudaIntranode
+from ep_layers.transport.forwarding.planning import Planner
+from ep_layers.transport.forwarding.rails import RailMap
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.hardware.topology import Gpu
-from ep_layers.transport.header import DTYPES, NONE, Header
+from ep_layers.transport.header import DTYPES, Header
 from ep_layers.transport.lending import Holdings, Own
 from ep_layers.transport.peer.inflight import packed
 
@@ -48,7 +44,7 @@ class _TokenChunk(NamedTuple):
     own: slice  # this rank's tokens in it
     sends: list[int]  # [n]
     receives: list[int]  # [n]
-    tokens: Tensor  # its part of Sends.tokens
+    tokens: Tensor  # its part of Placed.tokens
 
 
 class _ForwardingTables(NamedTuple):
@@ -68,6 +64,11 @@ def _pipeline(started: Iterable[Callable[[], None]]) -> None:
         previous = finish
 
 
+def _bytes_in_flight(header: Header, chunks: list[_TokenChunk]) -> int:
+    rows = sorted(sum(chunk.sends) + sum(chunk.receives) for chunk in chunks)[-2:]
+    return sum(rows) * header.hidden * (1 if header.encoding else header.row_dtype.itemsize)
+
+
 def kind_of(nodes: list[list[int]]) -> str:
     return f"forwarding {zlib.crc32(repr(nodes).encode())}"
 
@@ -80,11 +81,12 @@ class ForwardingTransport(MessageLender[_ForwardingTables]):
         self, rendezvous: Rendezvous, device: torch.device, nodes: list[list[int]], timeout: float
     ) -> None:
         self.kind, self._nodes = kind_of(nodes), sorted(map(sorted, nodes))
-        self._map = routes.RailMap(nodes, rendezvous.group.rank, device)
+        self._map = RailMap(nodes, rendezvous.group.rank, device)
         self._routes_to_all = self._map.routes_to_all()
         super().__init__(
             rendezvous, device, Communicator(rendezvous, device, timeout, self._map.relays)
         )
+        self._planner = Planner(self._map, self._pending)
         self._kernels: CudaIntranode | None = None
         self._intranode: Intranode[Any, Any] = CpuIntranode(self._communicator, self._map.node)
 
@@ -129,98 +131,88 @@ class ForwardingTransport(MessageLender[_ForwardingTables]):
             if self._kernels is not None:
                 self._kernels.raise_if_missing(timeout)
 
-    def _steps(
-        self, header: Header, chunks: list[_TokenChunk], last: bool = True
-    ) -> contextlib.AbstractContextManager[None]:
-        """Around the kernels' steps, with memory for two chunks in flight."""
+    def _steps(self, num_bytes: int, last: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Around the kernels' steps, which allocate about `num_bytes`."""
         if self._kernels is None:
             return contextlib.nullcontext()
-        rows = sorted(sum(chunk.sends) + sum(chunk.receives) for chunk in chunks)[-2:]
-        width = 1 if header.encoding else header.row_dtype.itemsize
-        return self._communicator.commit(sum(rows) * header.hidden * width, last=last)
+        return self._communicator.commit(num_bytes, last=last)
 
     def _to_relays(
         self, rows: Tensor, sends: list[int], receives: list[int]
     ) -> Callable[[], Tensor]:
         return self._communicator.exchange(rows, self._map.relays, sends, receives)
 
-    def _share(self, request: Request, report: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """Every rank's report, and the rows [C, n] that come to this one for the `sizes` sent.
+    def _share(self, request: Request, message: Tensor, reports: Tensor) -> Tensor:
+        """Send each node its row of `message`, and fill `reports` with every rank's to this one.
 
-        A report crosses the network once for each node, as a token does.
+        A row crosses the network once, as a token does. Returns those that this rank has relayed.
+        `reports` starts as zeros, which read as a bad id if the node fails, so no row is sent.
         """
         ones = [1] * len(self._map.relays)
-        message = torch.cat([report.expand(len(ones), -1), sizes.t()], dim=1)
-        relayed, sizes = self._to_relays(message, ones, ones)().split(
-            [len(report), len(sizes)], dim=1
-        )
-        # If the node fails, these zeros read as a bad id, so that no row is sent anywhere.
-        reports = report.new_zeros(self._group.size, len(report))
-        header = Header(hidden=2 * len(report), dtype=DTYPES.index(torch.float32))
+        relayed = self._to_relays(message, ones, ones)()
+        header = Header(hidden=2 * message.shape[1], dtype=DTYPES.index(torch.float32))
         _, spread = self._intranode.plan(request, self._routes_to_all, len(ones), len(reports))
-        wire = relayed.clone(memory_format=torch.contiguous_format).view(torch.float32)
-        spread(request.with_header(header), wire, Landing(reports.view(torch.float32)))
-        return reports, sizes.t()
+        wire, landing = relayed.view(torch.float32), Landing(reports.view(torch.float32))
+        spread(request.with_header(header), wire, landing)
+        return relayed
 
     def _dispatch(self, request: Request, new: NewDispatch) -> Callable[[], Dispatched]:
-        options, header = request.options, request.header
-        rank, intranode, num_nodes = self._group.rank, self._intranode, len(self._map.relays)
-        dtype = header.row_dtype
-        row_bytes, top_k = header.hidden * dtype.itemsize, new.ids.shape[1]
-        num_chunks, chunk_tokens = cut(
-            new.max_tokens, row_bytes, top_k, num_nodes, len(self._map.node)
-        )
-        ids, weights = new.padded(num_chunks * chunk_tokens)
-        ids, report = count_routes(ids, options.num_experts, header.max_recv_rows)
-        ranks = ids // (options.num_experts // self._group.size)
-        hops = self._map.hops[ranks]
-        visits = routes.chunk_visits(hops, num_chunks, num_nodes)
-        sizes = visits.sum(2)
-        with self._steps(header, [], last=False):
-            reports, sizes_here = self._share(request, report, sizes)
-        layout = lay_out(request, reports, rank, self._pending)
-        rows = routes.final_rows(ids, reports, layout.offsets, rank)
+        header, intranode, planner = request.header, self._intranode, self._planner
+        num_nodes, top_k = len(self._map.relays), new.ids.shape[1]
+        row_bytes = header.hidden * header.row_dtype.itemsize
+        shape = cut(new.max_tokens, row_bytes, top_k, num_nodes, len(self._map.node))
+        num_chunks, chunk_tokens = shape
+        counted = planner.count(request, new.ids, shape)
+        with self._steps(0, last=False):
+            relayed = self._share(request, counted.message, counted.reports)
+        placed = planner.place(request, counted, new.weights, relayed, intranode.state_format)
 
-        counts_cpu = num_sent = None
-        if layout.failed is not None:
-            num_rows, hops = header.max_recv_rows, hops.masked_fill(layout.failed, NONE)
+        if placed.summary is None:
+            num_rows, counts_cpu = header.max_recv_rows, None
             sends = receives = [[chunk_tokens] * num_nodes] * num_chunks
         else:
-            num_rows, counts_cpu, splits = self._read(request, layout, sizes, sizes_here)
-            sends, receives = (split.view_as(sizes).tolist() for split in splits)
-            num_sent = sum(map(sum, sends))
-        sent = routes.list_sends(visits, hops, (self._map.places[ranks], rows, weights), num_sent)
-        lengths = [sum(counts) for counts in sends]
+            num_rows, counts_cpu, sizes = self._read(request, placed.summary)
+            sends, receives = sizes.view(2, num_nodes, num_chunks).mT.tolist()
+        all_sends, all_receives = ([*map(sum, zip(*s, strict=True))] for s in (sends, receives))
+        tokens = placed.tokens[: sum(all_sends)].split([*map(sum, sends)])
         owns = [slice(c * chunk_tokens, (c + 1) * chunk_tokens) for c in range(num_chunks)]
-        chunks = list(map(_TokenChunk, owns, sends, receives, sent.tokens.split(lengths)))
+        chunks = list(map(_TokenChunk, owns, sends, receives, tokens))
 
-        counts, offsets = layout.counts[rank].clone(), layout.offsets[rank]
-        ends = F.pad(offsets[:-1], (1, 0)) + counts
-        segments = intranode.describe(request, RowSegments(ends, offsets, layout.failed, num_rows))
-        slots, terms = sent.slots[: len(new.x)], sent.terms[: len(new.x)]
-        tables = _ForwardingTables(chunks, [], segments, slots, terms)
-        row_weights = intranode.new_result((num_rows,), dtype=weight_dtype(dtype))
+        segments = intranode.describe(request, placed.state, num_rows)
+        tables = _ForwardingTables(chunks, [], segments, placed.slots, placed.terms)
+        row_weights = intranode.new_result((num_rows,), dtype=weight_dtype(header.row_dtype))
         landing = Landing(*fp8.new_rows(header, num_rows, intranode.new_result), row_weights)
-        x = packed(new.x)
+        x, plan = packed(new.x), new.plan(num_rows, tables, placed.failed)
+        got = Dispatched(
+            landing.rows,
+            row_weights,
+            placed.counts,
+            counts_cpu,
+            placed.offsets,
+            plan,
+            landing.scales,
+        )
 
-        def start(chunk: _TokenChunk, table: Tensor) -> Callable[[], None]:
-            wait_routes = self._to_relays(table, chunk.sends, chunk.receives)
+        @functools.cache
+        def routes_by_chunk() -> Sequence[Tensor]:  # late, so that the first rows need not wait
+            arranged = planner.arrange(wait_routes(), relayed, shape)
+            return arranged.split([*map(sum, receives)], dim=1)
+
+        def start(number: int, chunk: _TokenChunk) -> Callable[[], None]:
             wait_rows = self._send_chunk(request, chunk, x)
 
             def finish() -> None:
                 most = num_nodes * chunk_tokens
-                plan, spread = intranode.plan(request, wait_routes(), most, num_rows)
-                tables.plans.append(plan)
+                step, spread = intranode.plan(request, routes_by_chunk()[number], most, num_rows)
+                tables.plans.append(step)
                 spread(request, wait_rows(), landing)
 
             return finish
 
-        plan = new.plan(num_rows, tables, layout.failed)
-        got = Dispatched(
-            landing.rows, row_weights, counts, counts_cpu, offsets.int(), plan, landing.scales
-        )
-        with self._steps(header, chunks):
-            _pipeline(map(start, chunks, sent.routes.split(lengths)))
+        route_bytes = 2 * sum(all_receives) * 3 * top_k * placed.routes.element_size()
+        with self._steps(route_bytes + _bytes_in_flight(header, chunks)):
+            wait_routes = self._to_relays(placed.routes[: sum(all_sends)], all_sends, all_receives)
+            _pipeline(itertools.starmap(start, enumerate(chunks)))
             intranode.clear_padding(request, segments, landing, new.zeroes_tail)
         return lambda: got
 
@@ -238,7 +230,7 @@ class ForwardingTransport(MessageLender[_ForwardingTables]):
             wait = self._send_chunk(request, chunk, x)
             return lambda: intranode.spread(request, step, wait(), landing)
 
-        with self._steps(header, tables.chunks):
+        with self._steps(_bytes_in_flight(header, tables.chunks)):
             _pipeline(map(start, tables.chunks, tables.plans))
             intranode.clear_padding(request, tables.segments, landing, plan.request.zeroes_tail)
         return lambda: landing.rows
@@ -271,7 +263,7 @@ class ForwardingTransport(MessageLender[_ForwardingTables]):
 
             return finish
 
-        with self._steps(header, tables.chunks):
+        with self._steps(_bytes_in_flight(header, tables.chunks)):
             _pipeline(map(start, tables.chunks, tables.plans))
         if route_values is not None and plan.failed is not None:
             route_values.masked_fill_(plan.failed, torch.nan)
@@ -289,15 +281,16 @@ class ForwardingTransport(MessageLender[_ForwardingTables]):
         return self._nodes
 
     def _share_counts(self, request: Request, counts: Tensor) -> Tensor:
-        report = counts.long()
-        with self._steps(request.header, [], last=False):
-            reports, _ = self._share(request, report, report.new_empty(0, len(self._nodes)))
+        message = counts.long().expand(len(self._nodes), -1)
+        reports = message.new_zeros(self._group.size, len(counts))
+        with self._steps(0, last=False):
+            self._share(request, message, reports)
         return reports.int()
 
     def _lend(self, request: Request, holdings: Holdings, weights: Sequence[Own]) -> list[Tensor]:
         if self._kernels is None:
             return super()._lend(request, holdings, weights)
-        with self._steps(request.header, []):
+        with self._steps(0):
             return self._kernels.move_weights(request, holdings, weights)
 
     def _repay(
@@ -305,5 +298,5 @@ class ForwardingTransport(MessageLender[_ForwardingTables]):
     ) -> None:
         if self._kernels is None:
             return super()._repay(request, holdings, grads)
-        with self._steps(request.header, []):
+        with self._steps(0):
             self._kernels.move_gradients(request, holdings, grads)()
