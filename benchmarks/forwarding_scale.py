@@ -18,6 +18,7 @@ from ep_layers.transport.all_to_all.pending import Pending
 from ep_layers.transport.base import Options, Request
 from ep_layers.transport.forwarding import chunks
 from ep_layers.transport.forwarding.intranode import StateFormat
+from ep_layers.transport.forwarding.kernel_planning import KernelPlanner
 from ep_layers.transport.forwarding.planning import Planner
 from ep_layers.transport.forwarding.rails import RailMap
 from ep_layers.transport.header import Header, Operation, diagnose, unpack_headers
@@ -47,7 +48,9 @@ def new_request(num_experts, rails, device):
 def row_of(num_ranks, device):
     num_experts, num_nodes = max(256, num_ranks), num_ranks // RANKS_PER_NODE
     rails = RailMap(torch.arange(num_ranks).view(num_nodes, -1).tolist(), 0, device)
-    planner = Planner(rails, Pending(num_ranks, device))
+    planner = (KernelPlanner if device.type == "cuda" else Planner)(
+        rails, Pending(num_ranks, device)
+    )
     request = new_request(num_experts, rails, device)
     num_chunks, chunk_tokens = cut = chunks.cut(TOKENS, ROW_BYTES, TOP_K, num_nodes, RANKS_PER_NODE)
     weights, ids = torch.rand(TOKENS, num_experts, device=device).topk(TOP_K)

@@ -21,7 +21,7 @@ class _Steps(NamedTuple):
 
 # A dispatch, a dispatch with static shapes, and a combine.
 _STEPS = {
-    "forwarding": (_Steps(145, 3, 3), _Steps(145, 3, 2), _Steps(7, 1, 1)),
+    "forwarding": (_Steps(17, 3, 3), _Steps(16, 3, 2), _Steps(7, 1, 1)),
     "collective": (_Steps(95, 3, 4), _Steps(85, 2, 2), _Steps(17, 1, 2)),
 }
 

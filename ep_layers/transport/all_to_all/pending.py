@@ -10,6 +10,7 @@ from ep_layers.errors import EPError
 from ep_layers.transport.header import NONE, Header, diagnose
 
 # The header fields that only the device knows, in the order of `record`'s columns.
+# `lay_out` of kernels/forwarding.py writes them too.
 _FIELDS: tuple[str, ...] = ("failed_plan", "bad_token", "bad_id", "num_experts", "num_slots")
 _FIELDS += ("num_rows", "max_recv_rows")
 
@@ -17,8 +18,8 @@ _FIELDS += ("num_rows", "max_recv_rows")
 class Pending:
     def __init__(self, num_ranks: int, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self._fields = torch.zeros(num_ranks, len(_FIELDS), dtype=torch.int64, device=device)
-            self._failed_plan = torch.full_like(self._fields, NONE)  # and nothing else is wrong
+            self.fields = torch.zeros(num_ranks, len(_FIELDS), dtype=torch.int64, device=device)
+            self._failed_plan = torch.full_like(self.fields, NONE)  # and nothing else is wrong
             self.on_device = torch.zeros((), dtype=torch.bool, device=device)
         self.on_host: EPError | None = None  # later than the device's, if that has one
         self._recorded = self._captured = False
@@ -32,18 +33,24 @@ class Pending:
 
     def record(self, failed: torch.Tensor, fields: torch.Tensor | None = None) -> None:
         """`fields` is [R, 7], for every rank. Without them, the call's plan has failed."""
-        if self.on_host is None:
-            self._recorded = True
-            self._captured |= failed.is_cuda and torch.cuda.is_current_stream_capturing()
+        if self.begin_record():
             fields = self._failed_plan if fields is None else fields
-            torch.where(self.on_device, self._fields, fields, out=self._fields)
+            torch.where(self.on_device, self.fields, fields, out=self.fields)
             self.on_device |= failed
+
+    def begin_record(self) -> bool:
+        """Whether the device is to record this call's error, as `record` or a kernel then does."""
+        if self.on_host is not None:
+            return False
+        self._recorded = True
+        self._captured |= self.on_device.is_cuda and torch.cuda.is_current_stream_capturing()
+        return True
 
     def take(self) -> EPError | None:
         """It waits for the device, with no deadline, if that may have an error."""
         error = self.on_host
         if self.may_be_on_device and self.on_device:
-            rows = self._fields.tolist()
+            rows = self.fields.tolist()
             error = diagnose([Header(**dict(zip(_FIELDS, row, strict=True))) for row in rows])
             self.on_device.zero_()
         self.on_host, self._recorded = None, False

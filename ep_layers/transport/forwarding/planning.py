@@ -1,4 +1,4 @@
-"""The sender's tables, defined in PyTorch's operations. Nothing here waits for the host.
+"""The sender's tables, defined in PyTorch's operations. A CPU runs these.
 
 A rank's n relays are the ranks on its rail, one in each node and itself among them. A token's hop
 is the index of one. Tokens are cut into C chunks of U, and S counts the rows sent in all chunks.

@@ -29,6 +29,7 @@ from ep_layers.transport.forwarding.chunks import cut
 from ep_layers.transport.forwarding.intranode import Intranode, Landing
 from ep_layers.transport.forwarding.intranode_cpu import CpuIntranode
 from ep_layers.transport.forwarding.intranode_cuda import CudaIntranode
+from ep_layers.transport.forwarding.kernel_planning import KernelPlanner, load_kernels
 from ep_layers.transport.forwarding.planning import Planner
 from ep_layers.transport.forwarding.rails import RailMap
 from ep_layers.transport.group.rendezvous import Rendezvous
@@ -80,13 +81,16 @@ class ForwardingTransport(MessageLender[_ForwardingTables]):
     def __init__(
         self, rendezvous: Rendezvous, device: torch.device, nodes: list[list[int]], timeout: float
     ) -> None:
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            load_kernels(rendezvous, device, timeout)
         self.kind, self._nodes = kind_of(nodes), sorted(map(sorted, nodes))
         self._map = RailMap(nodes, rendezvous.group.rank, device)
         self._routes_to_all = self._map.routes_to_all()
         super().__init__(
             rendezvous, device, Communicator(rendezvous, device, timeout, self._map.relays)
         )
-        self._planner = Planner(self._map, self._pending)
+        self._planner = (KernelPlanner if on_gpu else Planner)(self._map, self._pending)
         self._kernels: CudaIntranode | None = None
         self._intranode: Intranode[Any, Any] = CpuIntranode(self._communicator, self._map.node)
 
