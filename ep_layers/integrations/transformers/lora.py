@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor.experimental import implicit_replication
 from transformers.utils.versions import require_version
 
+from ep_layers._torch_internals import own_parameters
 from ep_layers.errors import InvalidInput
 from ep_layers.integrations.transformers import layout, trainer
 from ep_layers.integrations.transformers.collectives import groups_of, together
@@ -60,6 +61,8 @@ def _experts_first(weight: Tensor, num_experts: int, is_b: bool) -> Tensor:
 class Factor(ExpertModule):
     """This rank's part of A or B, in the place of PEFT's `nn.Linear`."""
 
+    weight: nn.Parameter
+
     def __init__(self, whole: nn.Parameter, is_b: bool, runner: Runner) -> None:
         super().__init__(sharding := runner.sharding)
         self.is_b, self._shape_in_peft = is_b, whole.shape
@@ -75,7 +78,8 @@ class Factor(ExpertModule):
             for group in () if own.is_meta else self.usage.replicas:
                 dist.broadcast(own, group=group, group_src=0)
             own = sharding.to_global(own)
-        self.weight = nn.Parameter(own, whole.requires_grad)
+        # With `low_cpu_mem_usage`, PEFT has patched setattr in a way that fails for a DTensor.
+        own_parameters(self)["weight"] = nn.Parameter(own, whole.requires_grad)
 
     def forward(self, scaling: float = 1.0) -> Tensor:
         """[E/R, ...]. It is a copy, because FSDP2 frees the weight once this returns."""

@@ -38,7 +38,7 @@ def arguments(tmp_path):
         tmp_path / "base"
     )
     (tmp_path / "text").write_text(f"{models.WORDS}\n" * 6)
-    sizes = ["--steps", 10, "--batch-size", 4, "--seq-len", 7, "--lr", 0.01]
+    sizes = ["--steps", 16, "--batch-size", 4, "--seq-len", 7, "--lr", 0.01]
     return [tmp_path / "base", "--data", tmp_path / "text", "--output", tmp_path / "tuned", *sizes]
 
 
@@ -77,7 +77,7 @@ def test_fine_tuning_teaches_the_text_as_plain_transformers_does(world, argument
 @pytest.mark.parametrize("lora", [[], ["--lora"]], ids=["all weights", "LoRA"])
 def test_fine_tuning_on_two_gpu_ranks(arguments, lora, tmp_path):
     launch = [sys.executable, "-m", "ep_layers.tools", "launch", "--ranks", 2]
-    command = [*launch, ROOT / "examples/finetune.py", *arguments, *lora, "--steps", 16]
+    command = [*launch, ROOT / "examples/finetune.py", *arguments, *lora]
     environ = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "USE_HUB_KERNELS": "NO"}
     subprocess.run(list(map(str, command)), check=True, timeout=180, env=environ)
     assert_taught(tmp_path, lora)
