@@ -23,7 +23,8 @@ def test_chunks_of_fp8_rows_match_the_dense_layer(env):
     sent = {}
     for quantization, static in (None, False), (POW2, False), (POW2, True):
         options = {"ranks_per_node": 2, "quantization": quantization, "recompute_dispatch": static}
-        trial = ExactInFp8(env, Case(tokens=UNEVEN, static=static), num_chunks=2, **options)
+        case = Case(tokens=UNEVEN, hidden=256, static=static)  # a GPU pads FP8 rows to 128 bytes
+        trial = ExactInFp8(env, case, num_chunks=2, **options)
         trial.run()
         own = trial.layer.dispatcher.stats()["dispatch"]["network_bytes"]
         sent[quantization, static] = sum(env.gather(own))
