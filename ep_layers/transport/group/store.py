@@ -192,6 +192,12 @@ class Store:
     ) -> Roll:
         verdict, readers = f"{topic}/verdict", f"{topic}/readers"
         missing = json.loads(store.compare_set(verdict, "", json.dumps(proposal)))
+        if self.rank not in missing and (record := _peek(store, "ended")):
+            failed_topic, *_, left_behind = json.loads(record)
+            if failed_topic == topic and self.rank in left_behind:
+                # The others have deleted their verdict and their keys, which a read would wait for.
+                store.delete_key(verdict)
+                missing = left_behind
         if missing:
             self._failed_topic = topic
         if self.rank in missing:
