@@ -23,8 +23,8 @@ def read(name):
 def table(name):
     facts, (heading, *rows) = read(name)
     lines = [f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows)]
-    commands = " and ".join(f"`{command}`" for command in facts["command"])
-    return "\n".join(["", *lines, "", f"Measured with {commands} on {facts['hardware'][0]}.\n\n"])
+    how = " and ".join([*(f"`{command}`" for command in facts["command"]), *facts["method"]])
+    return "\n".join(["", *lines, "", f"Measured with {how} on {facts['hardware'][0]}.\n\n"])
 
 
 def updated_page():
@@ -44,9 +44,10 @@ def panels():
         for name, at in columns.items()
     }
     low = {n: list(map(float, decoding[f"{n}, blocking (µs)"])) for n in ("ep_layers", "DeepEP")}
+    first, second = (read(name)[0]["hardware"][0] for name in ("dispatch", "low_latency"))
     return [
-        ("Normal mode", "SMs per rank", "ms", sms, normal),
-        ("Low-latency mode", "Tokens per rank", "µs", decoding["Tokens per rank"], low),
+        (f"Normal mode, {first}", "SMs per rank", "ms", sms, normal),
+        (f"Low-latency mode, {second}", "Tokens per rank", "µs", decoding["Tokens per rank"], low),
     ]
 
 
@@ -54,9 +55,7 @@ def draw():
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4), layout="constrained")
-    figure.suptitle(
-        f"Dispatch plus combine, {read('dispatch')[0]['hardware'][0]} (lower is better)"
-    )
+    figure.suptitle("Dispatch plus combine against DeepEP V1 (lower is better)")
     for axes, (title, x, y, groups, bars) in zip(figure.subplots(1, 2), panels(), strict=True):
         width = 0.8 / len(bars)
         for index, (name, values) in enumerate(bars.items()):

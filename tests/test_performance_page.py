@@ -17,5 +17,6 @@ def test_each_result_is_shown_once_and_says_where_it_comes_from():
     )
     for name in names:
         facts, rows = update_docs.read(name)
-        assert facts.keys() >= {"hardware", "software", "command", "commit"}, name
+        assert facts.keys() >= {"hardware", "software", "commit"}, name
+        assert ("command" in facts) != ("method" in facts), name
         assert len(set(map(len, rows))) == 1, name
