@@ -53,6 +53,17 @@ class RowSummer {
     }
   }
 
+  // As `run`, after push_in_bulk, for sums whose terms are all rows. Short rows are loaded for
+  // several sums at once, or too few bytes would be in flight.
+  __device__ void push(const Sum& mine, int count) {
+#if EP_HAS_TMA
+    const int room = min(buffer_.bytes() / row_bytes_, 32);
+    if (room > 1 && __all_sync(kAllLanes, mine.num_terms <= 32))
+      return push_together(mine, count, room);
+#endif
+    run(mine, count);
+  }
+
   // For one warp.
   __device__ void sum_by_vectors(const Sum& sum) const {
     with_vector(row_bytes_, [&](auto vector) {
@@ -97,41 +108,96 @@ class RowSummer {
       buffer_.start_load(lane * piece, source + offset, lane < n ? bytes : 0);
       buffer_.wait();
       if (plain_copy) {
-        store_buffer(target + offset, bytes);
+        store(lane == 0 ? target + offset : nullptr, 0, bytes);
         continue;
       }
-      const uint4* in = reinterpret_cast<const uint4*>(buffer_.data());
-      uint4* out = reinterpret_cast<uint4*>(pushes_ ? buffer_.data() : target + offset);
-      const int num_vectors = bytes / 16, stride = piece / 16;
-      for (int first = 0; first < num_vectors; first += 64) {
-        // Lanes past the end repeat the last vector, and do not store it.
-        const int a = min(first + lane, num_vectors - 1), b = min(a + 32, num_vectors - 1);
-        Floats<T, uint4> sum_a, sum_b;
-#pragma unroll 2
-        for (int j = 0; j < n; ++j) {
-          const float w = __shfl_sync(kAllLanes, weight, j);
-          sum_a.add(in[j * stride + a], w);
-          sum_b.add(in[j * stride + b], w);
-        }
-        if (first + lane < num_vectors) out[a] = sum_a.round();
-        if (first + lane + 32 < num_vectors) out[b] = sum_b.round();
-      }
+      add_up(0, n, weight, piece, bytes, pushes_ ? buffer_.data() : target + offset);
       if (pushes_) {  // the sums have taken the first term's place
         fence_proxy_shared();
         __syncwarp();
-        store_buffer(target + offset, bytes);
+        store(lane == 0 ? target + offset : nullptr, 0, bytes);
       }
     }
   }
 
-  __device__ void store_buffer(char* target, int bytes) {
+  // Adds `bytes` of the n terms that lanes `first_lane` and on have loaded, `piece` bytes apart.
+  __device__ void add_up(int first_lane, int n, float weight, int piece, int bytes,
+                         char* target) const {
+    const uint4* in = reinterpret_cast<const uint4*>(buffer_.data() + first_lane * piece);
+    uint4* out = reinterpret_cast<uint4*>(target);
+    const int lane = lane_idx(), num_vectors = bytes / 16, stride = piece / 16;
+    for (int first = 0; first < num_vectors; first += 64) {
+      // Lanes past the end repeat the last vector, and do not store it.
+      const int a = min(first + lane, num_vectors - 1), b = min(a + 32, num_vectors - 1);
+      Floats<T, uint4> sum_a, sum_b;
+#pragma unroll 2
+      for (int j = 0; j < n; ++j) {
+        const float w = __shfl_sync(kAllLanes, weight, first_lane + j);
+        sum_a.add(in[j * stride + a], w);
+        sum_b.add(in[j * stride + b], w);
+      }
+      if (first + lane < num_vectors) out[a] = sum_a.round();
+      if (first + lane + 32 < num_vectors) out[b] = sum_b.round();
+    }
+  }
+
+  // Each lane with a target stores a part of the buffer there.
+  __device__ void store(char* target, int offset, int bytes) {
     const uint64_t since = time_for(timeline_);
-    if (lane_idx() == 0) bulk_store(target, buffer_.data(), bytes);
+    if (target) bulk_store(target, buffer_.data() + offset, bytes);
     bulk_commit();
     if (timeline_ == nullptr) return;
     bulk_wait_read();
     __syncwarp();
     mark_busy(timeline_, since, true);
+  }
+
+  // The sums of lanes [first, last), whose terms fill the buffer once. `term` is this lane's.
+  struct Filling {
+    int first, last, term;
+  };
+
+  // Consecutive sums share the buffer, which has room for so many rows. One that is too long for it
+  // is a filling of its own.
+  __device__ void push_together(const Sum& mine, int count, int room) {
+    const int lane = lane_idx(), n = lane < count && mine.target ? mine.num_terms : 0;
+    const int end = inclusive_sum(n), start = end - n;
+    const auto filling_from = [&](int first) {
+      const int base = __shfl_sync(kAllLanes, start, first);
+      const int last =
+          min(max(__popc(__ballot_sync(kAllLanes, end <= base + room)), first + 1), count);
+      const int* term = nullptr;
+#pragma unroll 1
+      for (int i = first; i < last; ++i) {
+        const int nth = base + lane - __shfl_sync(kAllLanes, start, i);
+        const int* terms = broadcast(mine.terms, i);
+        const int num_terms = __shfl_sync(kAllLanes, n, i);
+        if (nth >= 0 && nth < num_terms) term = terms + nth;
+      }
+      return Filling{first, last, term ? *term : kNoRoute};
+    };
+    for (Filling next = filling_from(0); next.first < count;) {
+      const auto [first, last, term] = next;
+      next = filling_from(last);
+      if (__shfl_sync(kAllLanes, n, first) > room) {
+        sum_in_buffer(broadcast(mine.target, first), term);
+        continue;
+      }
+      buffer_.start_load(lane * row_bytes_, row_of(term), term >= 0 ? row_bytes_ : 0);
+      const float weight = weight_of(term);
+      const int place = start - __shfl_sync(kAllLanes, start, first);
+      const bool is_in = lane >= first && lane < last && n > 0;
+      buffer_.wait();
+      uint32_t adding = __ballot_sync(kAllLanes, is_in && (n > 1 || weights_));
+      for (; adding; adding &= adding - 1) {
+        const int i = __ffs(adding) - 1, at = __shfl_sync(kAllLanes, place, i);
+        add_up(at, __shfl_sync(kAllLanes, n, i), weight, row_bytes_, row_bytes_,
+               buffer_.data() + at * row_bytes_);
+      }
+      fence_proxy_shared();
+      __syncwarp();
+      store(is_in ? mine.target : nullptr, place * row_bytes_, row_bytes_);
+    }
   }
 #endif
 

@@ -176,7 +176,7 @@ __device__ void send(const CombineArgs& args, uint64_t sequence, Buffer& buffer,
                  op.plan.route_rows + visit.first_route, static_cast<int>(visit.num_routes)};
         }
       }
-      summer.run(sum, task.count);
+      summer.push(sum, task.count);
     }
   };
   // Every fourth warp only sends, or the link would idle while all of them sum a new slice.
