@@ -5,8 +5,8 @@
 Each rank has 16 of a Hopper's SMs to itself, of which a transfer takes 2. A step lasts about
 8 times as long as on 8 GPUs, with transfers and GEMMs near their real proportion. It is a forward
 and backward pass with E=128 and given routes. The ways take turns, and a figure is the median, over
-the rounds, of the slowest rank's time. Without `num_sms`, the forward combine's last sums, which
-cross no link, take all 16 SMs.
+the rounds, of the slowest rank's time. Without `num_sms`, the planning, the staging and the
+forward combine's last sums, which cross no link, take all 16 SMs.
 """
 
 import argparse
@@ -31,7 +31,7 @@ NUM_EXPERTS, RANK_SMS, TRANSFER_SMS, ROUND_SECONDS = 128, 16, 2, 0.25
 
 def main(measure, args):
     def confined(job, args):
-        confine(job.rank, job.size, RANK_SMS)
+        confine(job.rank, job.size, RANK_SMS, TRANSFER_SMS)
         sms = from_all(sms_at_work(lambda: from_all(None)))
         job.say(f"# The ranks have {min(sms):.1f} to {max(sms):.1f} SMs at work.")
         if any(round(count) != RANK_SMS for count in sms):
@@ -141,9 +141,11 @@ def measure(job, args):
             "Transfers apart": layer_step(layer, *inputs, on_combine=lambda x: None),
             "Two chunks": layer_step(chunked, *inputs),
         }
+        if args.ways:
+            steps = {name: steps[name] for name in ("The experts alone", *args.ways)}
         times = medians(steps, args.rounds)
         ep.check(layer)
-        assert free.dispatcher.num_sms == TRANSFER_SMS
+        assert free.dispatcher.num_sms in (TRANSFER_SMS, None)  # None if it has not run
         for name, time in times.items():
             job.say(f"{shape},{name},{time:.2f},{time / times['The experts alone']:.3f}")
         for name in args.profile:
@@ -156,5 +158,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=LAYER_SHAPES, default=["qwen", "deepseek"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--ways", nargs="+", help="to time beside the experts alone; by default all"
+    )
     parser.add_argument("--profile", nargs="+", default=[], help="ways whose kernels to list")
     main(measure, parser.parse_args())

@@ -11,6 +11,8 @@ import triton.language as tl
 from cuda.bindings import driver
 
 from ep_layers import kernels
+from ep_layers.transport.hardware import topology
+from ep_layers.transport.peer import sm_count
 
 IGNORE_SM_COSCHEDULING = 1  # splits in pairs of SMs. Its enum's name differs between CUDA versions.
 
@@ -22,7 +24,7 @@ def checked(result):
     return values[0]
 
 
-def confine(rank, num_ranks, num_sms):
+def confine(rank, num_ranks, num_sms, transfer_sms):
     """From now on, the current stream and the transfers' streams belong to a green context."""
     torch.zeros(1, device="cuda")
     device = checked(driver.cuDeviceGet(torch.cuda.current_device()))
@@ -43,6 +45,8 @@ def confine(rank, num_ranks, num_sms):
     kernels.extension().create_urgent_stream = lambda _: new_stream(-100)  # the highest there is
     small = _Properties(torch.cuda.get_device_properties(), num_sms)
     mock.patch.object(torch.cuda, "get_device_properties", lambda *_: small).start()
+    mock.patch.object(topology, "num_sharing", return_value=1).start()
+    mock.patch.object(sm_count, "sms_to_fill", return_value=transfer_sms).start()
 
 
 class _Properties:

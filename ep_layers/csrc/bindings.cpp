@@ -62,7 +62,7 @@ using RoutingFields = std::tuple<Address, bool, Address, Address, Address, Addre
 using PackingFields = std::tuple<int, bool, Address, Address>;
 using OutputFields = std::tuple<Address, Address, Address, bool, std::optional<PackingFields>>;
 using DispatchFields =
-    std::tuple<PlanFields, std::optional<RoutingFields>, Address, OutputFields, bool, Address>;
+    std::tuple<PlanFields, std::optional<RoutingFields>, Address, OutputFields, bool, Address, int>;
 using CombineFields = std::tuple<PlanFields, Address, Address, Address, bool, Address, Address,
                                  bool, Address, Address, int>;
 using ForwardingFields = std::tuple<PlanFields, ForwardingStep, Address, Address, OutputFields>;
@@ -74,7 +74,7 @@ using GemmFields =
 using LentPartFields = std::tuple<Address, Address, Address, int64_t, int64_t, int>;
 using LendingFields =
     std::tuple<bool, Address, int, int, Address, std::vector<LentPartFields>, int>;
-using SettingsFields = std::tuple<std::string, int, bool, double, Address>;
+using SettingsFields = std::tuple<std::string, int, bool, double, Address, bool>;
 
 Plan plan_of(const PlanFields& fields) {
   const auto [state, num_tokens, top_k, num_local_experts, alignment, lists, num_visits, num_routes,
@@ -121,8 +121,8 @@ Output output_of(const OutputFields& fields) {
 }
 
 Settings settings_of(const SettingsFields& fields, bool blocking) {
-  const auto& [header, num_sms, use_tma, timeout, counters] = fields;
-  return {num_sms, use_tma, timeout, counters, blocking};
+  const auto& [header, num_sms, use_tma, timeout, counters, meets] = fields;
+  return {num_sms, use_tma, timeout, counters, meets, blocking};
 }
 
 // All but its plan and channel.
@@ -141,12 +141,13 @@ Operation operation_of(const SettingsFields& settings, int steps = 0, Address sa
 void dispatch(Launcher& launcher, const DispatchFields& fields, const SettingsFields& settings,
               Address stream, bool blocking, int steps, Address saved_sequence,
               uint64_t report_id) {
-  const auto& [plan, routing, x, output, may_overflow, landed] = fields;
+  const auto& [plan, routing, x, output, may_overflow, landed, planning_sms] = fields;
   Operation op = operation_of(settings, steps, saved_sequence, report_id);
   op.plan = plan_of(plan);
-  launcher.dispatch(settings_of(settings, blocking), stream,
-                    {op, routing ? routing_of(*routing) : Routing{}, routing.has_value(),
-                     at<char>(x), output_of(output), may_overflow, at<uint32_t>(landed)});
+  launcher.dispatch(
+      settings_of(settings, blocking), stream,
+      {op, routing ? routing_of(*routing) : Routing{}, routing.has_value(), at<char>(x),
+       output_of(output), may_overflow, at<uint32_t>(landed), planning_sms});
 }
 
 void combine(Launcher& launcher, const CombineFields& fields, const SettingsFields& settings,

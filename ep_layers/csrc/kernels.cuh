@@ -32,6 +32,7 @@ struct DispatchArgs {
   // group of experts, set once the group's rows have landed, and one more for the kernel's end. The
   // plan has no padding. Or null.
   uint32_t* landed;
+  int planning_sms;  // normal mode: those for the phases that cross no link, or 0
 };
 
 struct CombineArgs {
@@ -78,6 +79,7 @@ const void* push_dispatch_kernel(DType dtype, bool casts);
 const void* push_combine_kernel(DType dtype);
 const void* combine_weight_grad_kernel(DType dtype);
 const void* leave_kernel();  // takes a Channel
+const void* meet_kernel();   // takes a Channel
 
 // One build of the low-latency kernels, and the launch function of the runtime that holds them.
 struct PushKernels {

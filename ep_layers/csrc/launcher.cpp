@@ -21,6 +21,14 @@ cudaLaunchAttribute with_priority(int priority) {
   return attribute;
 }
 
+// A GEMM's clusters take two SMs of one GPC each. Single blocks spread over the GPCs, and each may
+// leave an SM there that no cluster can use.
+cudaLaunchAttribute in_pairs() {
+  cudaLaunchAttribute attribute = {cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {2, 1, 1};
+  return attribute;
+}
+
 void launch_kernel(const void* kernel, int blocks, int threads, size_t shared_bytes,
                    cudaStream_t stream, void* args,
                    std::initializer_list<cudaLaunchAttribute> attributes = {},
@@ -83,7 +91,7 @@ int load_kernels(int device) {
                   {combine_kernel(dtype, false), push_dispatch_kernel(dtype, true),
                    forwarding_kernel(kPack, dtype, true), combine_weight_grad_kernel(dtype)});
   }
-  others.insert(others.end(), {lend_kernel(), unload_kernel(), repay_kernel()});
+  others.insert(others.end(), {lend_kernel(), unload_kernel(), repay_kernel(), meet_kernel()});
   cudaFuncAttributes attributes;
   for (const void* kernel : others) check(cudaFuncGetAttributes(&attributes, kernel), "loading");
   int limit, bytes = kMaxBufferBytes;
@@ -224,17 +232,19 @@ void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t ca
   op.channel.timeout_ns = static_cast<uint64_t>(settings.timeout * 1e9);
   op.channel.counters = reinterpret_cast<Counters*>(settings.counters);
   op.channel.buffer_bytes = buffer_bytes_for(settings, op.header);
+  op.channel.num_spare_blocks = settings.num_spare_blocks;
+  const int num_blocks = settings.num_sms + settings.num_spare_blocks;
   const auto launch_on = [&](cudaStream_t stream,
                              std::initializer_list<cudaLaunchAttribute> attributes) {
-    launch_kernel(kernel, settings.num_sms, kNumThreads, op.channel.buffer_bytes * kNumWarps,
-                  stream, args, attributes, pushes_.launch);
+    launch_kernel(kernel, num_blocks, kNumThreads, op.channel.buffer_bytes * kNumWarps, stream,
+                  args, attributes, pushes_.launch);
   };
   const auto origin = reinterpret_cast<cudaStream_t>(caller);
   const auto capture = capture_of(origin);
   was_captured_ |= capture.has_value();
+  const bool has_sm90_code = buffer_bytes_ > 0;
   if (low_latency_) {
     move_to(origin);
-    const bool has_sm90_code = buffer_bytes_ > 0;
     return has_sm90_code ? launch_on(origin, {early_launch()}) : launch_on(origin, {});
   }
   mark_end();
@@ -251,8 +261,14 @@ void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t ca
     // Waiting for the last operation's stream would also wait for all that was queued there since.
     check(cudaStreamWaitEvent(stream, last_eager_), "waiting for an event");
   }
+  if (settings.meets && (op.steps & kSend)) {
+    launch_kernel(meet_kernel(), 1, 32, 0, stream, &op.channel, {with_priority(priority_)});
+  }
+  const bool is_beside_gemms = settings.leads || !settings.blocking;
   if (settings.follows) {
     launch_on(stream, {with_priority(priority_), early_launch()});
+  } else if (is_beside_gemms && has_sm90_code && num_blocks % 2 == 0) {
+    launch_on(stream, {with_priority(priority_), in_pairs()});
   } else {
     stream == stream_ ? launch_on(stream, {}) : launch_on(stream, {with_priority(priority_)});
   }
@@ -273,6 +289,7 @@ void Launcher::dispatch(Settings settings, uintptr_t caller, DispatchArgs args) 
   const bool casts = header.encoding & kFp8;
   settings.use_tma &= !low_latency_;
   settings.leads = args.landed != nullptr;
+  settings.num_spare_blocks = std::max(args.planning_sms - settings.num_sms, 0);
   const bool in_bulk = buffer_bytes_for(settings, header) > 0;
   launch(low_latency_ ? pushes_.dispatch(dtype, casts) : dispatch_kernel(dtype, casts, in_bulk),
          settings, caller, args.op, &args);
@@ -304,7 +321,7 @@ void Launcher::lend(Settings settings, uintptr_t caller, LendingArgs args, int u
   settings.use_tma = false;
   launch(args.repays ? repay_kernel() : lend_kernel(), settings, caller, args.op, &args);
   if (args.repays) return;
-  settings.num_sms = unload_blocks;
+  settings.num_sms = unload_blocks, settings.meets = false;
   launch(unload_kernel(), settings, caller, args.op, &args);
 }
 

@@ -19,9 +19,11 @@ struct Settings {
   bool use_tma;
   double timeout;      // seconds
   uintptr_t counters;  // or 0
+  bool meets;          // normal/meet.cu goes before an operation's first launch
   bool blocking;       // the caller's stream is to wait for the kernel
   // A GEMM on that stream is to start beside this blocking kernel, or this kernel beside a GEMM.
   bool leads = false, follows = false;
+  int num_spare_blocks = 0;
 };
 
 // What a rank has left in this rank's control block. Operations are given by sequence number.

@@ -16,12 +16,16 @@ class Join:
 
     Args:
         transfer_sms: The SMs that a combine takes.
+        planning_sms: Those that a dispatch may take for its phases that cross no link.
         max_delay_ns: For tests, the longest of the kernels' random delays.
     """
 
-    def __init__(self, device: torch.device, transfer_sms: int, max_delay_ns: int = 0) -> None:
+    def __init__(
+        self, device: torch.device, transfer_sms: int, planning_sms: int = 0, max_delay_ns: int = 0
+    ) -> None:
         self._words = torch.zeros(4 * _LINE_WORDS, dtype=torch.int32, device=device)
-        self.transfer_sms, self.max_delay_ns = transfer_sms, max_delay_ns
+        self.transfer_sms, self.planning_sms = transfer_sms, planning_sms
+        self.max_delay_ns = max_delay_ns
         self.landed = 0  # the address of flags that a dispatch sets
         self.finished = 0  # the address of counts that a GEMM keeps
         self.gemm_sms = 0  # that GEMM's, which are idle once it has ended

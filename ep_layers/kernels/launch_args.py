@@ -21,6 +21,7 @@ class LaunchSettings(NamedTuple):
     use_tma: bool
     timeout: float
     counters: int
+    meets: bool = False
 
 
 class PlanArgs(NamedTuple):
@@ -70,6 +71,7 @@ class DispatchArgs(NamedTuple):
     output: OutputArgs
     may_overflow: bool = False
     landed: int = 0
+    planning_sms: int = 0
 
 
 class CombineArgs(NamedTuple):

@@ -19,9 +19,11 @@ from ep_layers.modules.experts.base import GroupedExperts
 from ep_layers.modules.experts.eager import EagerSegments
 from ep_layers.modules.experts.operands import Source
 from ep_layers.transport.base import Transport
+from ep_layers.transport.peer import base as peer_base
 from tests.backends import on, on_ranks
 from tests.modules.cases import Case, Trial, poison
 from tests.modules.experts.problems import launches
+from tests.profiling import profiled_kernels
 
 SMALL = Case(tokens=(16, 0, 5), local_experts=3)
 
@@ -208,8 +210,26 @@ def test_random_delays_in_the_transfers_and_the_gemms_change_no_bit(
     assert ranks.within(90).run(_soak, num_ranks, static, local_experts, 120) == [0] * num_ranks
 
 
-def _replay(env):
-    layer = _large(env, max_tokens_per_rank=2100, max_recv_rows=8400 * env.num_ranks)
+@on_ranks(2, "peer")
+def test_spare_blocks_plan_and_stage_unless_the_other_rank_is_late(env):
+    all_sms = torch.cuda.get_device_properties(env.device).multi_processor_count
+    for sizes in {}, {"max_tokens_per_rank": 2100, "max_recv_rows": 16800}:
+        layer = _large(env, num_sms=None, **sizes)
+        for seed, delay in enumerate([0, 0.003, 0.005, 0.05]):
+            inputs = _large_inputs(env, layer, seed)
+            expected = step(layer, *inputs, on_dispatch=apart)
+            with joined(env), profiled_kernels() as seen:
+                env.barrier()
+                time.sleep(delay * env.rank)
+                results = step(layer, *inputs)
+            torch.testing.assert_close(results, expected, rtol=0, atol=0)
+            grids = {kernel.num_blocks for kernel in seen if "::dispatch<" in kernel.name}
+            assert grids == {all_sms // (2 if torch.cuda.device_count() == 1 else 1) // 2 * 2}
+        ep.check(layer)
+
+
+def _replay(env, **options):
+    layer = _large(env, max_tokens_per_rank=2100, max_recv_rows=8400 * env.num_ranks, **options)
     inputs, stream = _large_inputs(env, layer, 0), torch.cuda.Stream()
     torch.cuda.synchronize()
     with joined(env) as calls, torch.cuda.stream(stream):
@@ -239,6 +259,13 @@ def test_graphs_replay_also_with_one_connection(ranks):
     ranks.run(_replay, 4)
     with ranks.throwaway(2, environ={"CUDA_DEVICE_MAX_CONNECTIONS": "1"}) as own:
         own.run(_replay_and_soak, 2)
+
+
+@on_ranks(4, "peer")
+def test_the_bits_stay_where_ranks_meet_before_each_transfer(env):
+    with mock.patch.object(peer_base, "_LEAST_BYTES_TO_MEET", 0), profiled_kernels() as seen:
+        _replay(env, num_sms=16)
+    assert any("meet" in kernel.name for kernel in seen) == (torch.cuda.device_count() == 1)
 
 
 def _without_rank_one(env):

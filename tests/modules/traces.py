@@ -1,12 +1,9 @@
 """What ran, and when: the kernels in a profile, and the transfers that a layer started."""
 
 import contextlib
-import json
-import tempfile
-from pathlib import Path
 from unittest import mock
 
-import torch
+from tests.profiling import profiled_kernels
 
 
 @contextlib.contextmanager
@@ -29,16 +26,6 @@ def transfers_logged(dispatcher, log):
 
 
 def kernels_of(operation):
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    with profiled_kernels(containing="") as seen:
         operation()
-        torch.cuda.synchronize()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "trace.json")
-        profiler.export_chrome_trace(str(path))
-        events = json.loads(path.read_text())["traceEvents"]
-    return [
-        (event["name"], event["ts"], event["ts"] + event["dur"])
-        for event in events
-        if event.get("cat") == "kernel"
-    ]
+    return [(kernel.name, kernel.start, kernel.end) for kernel in seen]

@@ -21,14 +21,14 @@ struct Copy {
 class RowCopier {
  public:
   __device__ RowCopier(Buffer& buffer, char* targets, int num_rows, int row_bytes,
-                       LinkTimeline* timeline = nullptr)
+                       LinkTimeline* timeline = nullptr, int num_blocks = gridDim.x)
       : buffer_(buffer), targets_(targets), timeline_(timeline), row_bytes_(row_bytes) {
     constexpr int kVectorBatchBytes = 8192;
     const int capacity = buffer.bytes() ? buffer.bytes() : max(row_bytes, kVectorBatchBytes);
     piece_bytes_ = piece_bytes(row_bytes, capacity);
     pieces_per_row_ = ceil_div(row_bytes, piece_bytes_);
     num_pieces_ = num_rows * pieces_per_row_;  // cut rows are long, so this fits
-    batch_ = items_per_task(num_pieces_, min(32, capacity / piece_bytes_));
+    batch_ = items_per_task(num_pieces_, min(32, capacity / piece_bytes_), num_blocks);
   }
 
   __device__ int num_tasks() const { return ceil_div(num_pieces_, batch_); }

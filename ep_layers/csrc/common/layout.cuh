@@ -144,6 +144,7 @@ struct Control {
   uint64_t header_flags[kMaxRanks];
   uint64_t data_flags[kMaxRanks];
   uint64_t second_flags[kMaxRanks];             // of a dispatch's second launch
+  uint64_t meeting_flags[kMaxRanks];            // see normal/meet.cu
   uint64_t group_flags[kNumGroups][kMaxRanks];  // parts of what data_flags publishes
   uint64_t arrivals[kNumSlots][kMaxRanks];      // across nodes, in place of data_flags
   MissingRanks abort_flags[kMaxRanks];
@@ -203,6 +204,7 @@ struct Channel {
   int buffer_bytes;    // shared memory per warp; 0 where rows move by vector loads
   Counters* counters;  // or null
   Probe probe;
+  int num_spare_blocks;  // the grid's last, which leave early: see normal/dispatch.cu
 
   __host__ __device__ Control* control(int r) const {
     return reinterpret_cast<Control*>(controls + r * control_stride);

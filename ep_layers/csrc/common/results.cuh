@@ -19,30 +19,31 @@ __device__ inline void fill_rows(const Header& header, const Output& output, int
   fill_part(output.scales, sizeof(float) * ceil_div(header.hidden, int64_t{128}));
 }
 
-// For the whole grid. segment_of(e) gives local expert e's Segment.
+// For all blocks that stay. segment_of(e) gives local expert e's Segment.
 template <typename SegmentOf>
 __device__ void zero_padding(const Operation& op, Output output, SegmentOf segment_of) {
   const Plan& plan = op.plan;
+  const int num_blocks = num_staying_blocks(op.channel);
   if (plan.alignment > 1) {
-    for (int local = blockIdx.x; local < plan.num_local_experts; local += gridDim.x) {
+    for (int local = blockIdx.x; local < plan.num_local_experts; local += num_blocks) {
       const Segment segment = segment_of(local);
       fill_rows(op.header, output, segment.end, segment.padded_end, 0, threadIdx.x, kNumThreads);
     }
   }
   const int end = segment_of(plan.num_local_experts - 1).padded_end;
   if (output.zeroes_tail) {
-    fill_rows(op.header, output, end, plan.num_rows, 0, grid_thread(), grid_threads());
+    fill_rows(op.header, output, end, plan.num_rows, 0, grid_thread(), num_blocks * kNumThreads);
   } else if (output.weights && warp_idx() == kNumWarps - 2) {  // a warp that often has no rows
     fill(output.weights + end, sizeof(float) * (plan.num_rows - end), 0,
-         32 * blockIdx.x + lane_idx(), 32 * gridDim.x);
+         32 * blockIdx.x + lane_idx(), 32 * num_blocks);
   }
 }
 
-// For the whole grid. A failed plan has only padding, which is zero. Rows that should have come
-// are NaN.
+// For all blocks that stay. A failed plan has only padding, which is zero. Rows that should have
+// come are NaN.
 __device__ inline void fill_failed(const Operation& op, const Output& output, bool plan_failed) {
   fill_rows(op.header, output, 0, op.plan.num_rows, plan_failed ? 0 : kNanByte, grid_thread(),
-            grid_threads());
+            num_staying_blocks(op.channel) * kNumThreads);
 }
 
 // For one block: a plan with no rows.

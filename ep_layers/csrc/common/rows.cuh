@@ -122,6 +122,14 @@ struct Floats {
 __device__ inline int grid_thread() { return blockIdx.x * kNumThreads + threadIdx.x; }
 __device__ inline int grid_threads() { return gridDim.x * kNumThreads; }
 
+__device__ inline int num_staying_blocks(const Channel& channel) {
+  return gridDim.x - channel.num_spare_blocks;
+}
+
+__device__ inline bool is_spare_block(const Channel& channel) {
+  return blockIdx.x >= num_staying_blocks(channel);
+}
+
 constexpr uint8_t kNanByte = 0xff;  // makes a NaN in every dtype
 
 // memset, by threads `thread` of `num_threads`.

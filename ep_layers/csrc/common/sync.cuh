@@ -86,8 +86,8 @@ class WorkCounter {
 };
 
 // How many items make one task: at most `most`, and fewer where warps would be left idle.
-__device__ inline int items_per_task(int64_t num_items, int most) {
-  const int64_t share = num_items / (2 * gridDim.x * kNumWarps);
+__device__ inline int items_per_task(int64_t num_items, int most, int num_blocks = gridDim.x) {
+  const int64_t share = num_items / (2 * num_blocks * kNumWarps);
   return max(1, static_cast<int>(min(share, static_cast<int64_t>(most))));
 }
 

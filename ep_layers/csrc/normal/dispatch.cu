@@ -14,6 +14,10 @@
 // Between its sending tasks, a warp does a task of the last two phases if what that reads has been
 // published. It never waits there, so a block waits for other ranks only when no send is left.
 //
+// Where a GEMM is next, its SMs are idle until rows land, so the grid may have spare blocks. They
+// share every phase but `open` and `receive`. They hold no task while they wait, and leave if that
+// takes long, so nothing depends on them.
+//
 // Flags.
 //   header_flags[r]    publishes r's header and counts, and that r has stopped reading this window.
 //   data_flags[r]      publishes r's staged rows and lists. The warp that ends r's send phase
@@ -115,6 +119,17 @@ class Receiver {
     WorkCounter lists = copy_lists(op_, args_.output.weights);
     lists.finish(false);
     if (lists.has_ended()) begin();
+  }
+
+  // For the whole of a spare block.
+  __device__ void help_with_lists() {
+    const uint64_t deadline = now_ns() + kSpareWaitNs;
+    bool have_come = false;
+    while (warp_idx() == 0 && !(have_come = sent_.include(0, buffer_))) {
+      if (__any_sync(kAllLanes, now_ns() > deadline)) break;
+      __nanosleep(500);
+    }
+    if (__syncthreads_or(have_come)) copy_lists(op_, args_.output.weights).finish(false);
   }
 
   // For the whole block.
@@ -237,16 +252,18 @@ __global__ __launch_bounds__(kNumThreads,
     judges = publish_second_header(op, sequence);
     if (judges && !ok) mark_failed(op, args.routing, sequence);
   }
+  const bool receives = (op.steps & kReceive) && !is_spare_block(op.channel);
   bool has_rows = false;
   if (ok) {
     Receiver<T> receiver(args, sequence, buffer);
     if (op.steps & kSend) send<T>(args, sequence, buffer, receiver);
-    has_rows = (op.steps & kReceive) && receiver.pull_the_rest();
+    if ((op.steps & kReceive) && !receives && args.makes_plan) receiver.help_with_lists();
+    has_rows = receives && receiver.pull_the_rest();
     buffer.drain();
   }
-  if ((op.steps & kReceive) && !has_rows) fill_failed(op, args.output, op.plan.state->failed);
+  if (receives && !has_rows) fill_failed(op, args.output, op.plan.state->failed);
   if (judges) judge_second_headers(op, sequence);
-  close_operation(op.channel, sequence, ok && op.steps == kSend, args.landed);
+  close_operation(op.channel, sequence, op.steps == kSend, args.landed);
 }
 
 }  // namespace

@@ -11,9 +11,12 @@
 
 namespace ep {
 
+// A spare block waits for other ranks no longer than a GEMM would keep its SM.
+constexpr uint64_t kSpareWaitNs = 4'000'000;
+
 // For the whole block.
 __device__ inline bool elect_leader(const Channel& channel) {
-  return __syncthreads_or(threadIdx.x == 0 &&
+  return __syncthreads_or(threadIdx.x == 0 && !is_spare_block(channel) &&
                           atomicAdd(&channel.own()->progress.open.next, 1u) == 0);
 }
 
@@ -39,11 +42,14 @@ __device__ inline void announce(const Operation& op, uint64_t sequence, Verdict 
   if (warp_idx() == 0) tell_host(op, sequence, verdict);
 }
 
-// For the whole block. The leader is running, and its own wait has a deadline.
+// For the whole block. The leader is running, and its own wait has a deadline. A spare block may
+// have come before any leader, and gives up soon.
 __device__ inline bool may_proceed(const Channel& channel) {
   uint32_t verdict = kUndecided;
   if (threadIdx.x == 0) {
+    const uint64_t deadline = is_spare_block(channel) ? now_ns() + kSpareWaitNs : 0;
     while ((verdict = load_acquire_gpu(&channel.own()->progress.verdict)) == kUndecided) {
+      if (deadline && now_ns() > deadline) break;
       __nanosleep(32);
     }
   }
@@ -93,7 +99,7 @@ __device__ inline void start_timeline(const Channel& channel) {
 // For the whole block, last of all. Counting on the device lets CUDA graphs replay. Whatever has
 // become of the operation, it sets all the flags in `landed`, so that no GEMM waits for good.
 __device__ inline void close_operation(const Channel& channel, uint64_t sequence,
-                                       bool is_half_done = false, uint32_t* landed = nullptr) {
+                                       bool is_first_half = false, uint32_t* landed = nullptr) {
   Control* own = channel.own();
   __syncthreads();
   if (threadIdx.x != 0) return;
@@ -109,10 +115,10 @@ __device__ inline void close_operation(const Channel& channel, uint64_t sequence
     progress.sent[group] = progress.received[group] = 0;
   }
   for (int i = 0; landed && i <= kNumGroups; ++i) store_relaxed_gpu(landed + i, 1);
+  own->is_half_done = is_first_half && progress.verdict == kProceed;
   progress.verdict = kUndecided;
   progress.first_bad_route = progress.num_exited = 0;
   own->sequence = sequence;
-  own->is_half_done = is_half_done;
   stop_clock(channel);
   if (channel.probe.timeline) channel.probe.timeline->ended = now_ns();
 }

@@ -75,9 +75,11 @@ class GroupedWork {
 };
 
 // Publishing costs each warp a few microseconds per group, which a short transfer cannot regain.
+// Spare blocks make the sending short, and must not read between their tasks.
 __device__ inline bool pays_to_slice(const Channel& channel, int64_t bytes_to_send) {
   constexpr int64_t kLeastBytesPerWarp = 96 * 1024;
-  return channel.num_ranks > 1 && bytes_to_send >= kLeastBytesPerWarp * gridDim.x * kNumWarps;
+  return channel.num_ranks > 1 && channel.num_spare_blocks == 0 &&
+         bytes_to_send >= kLeastBytesPerWarp * gridDim.x * kNumWarps;
 }
 
 // For the warp that has finished a group of the send phase: tells every rank, as signal_all does.

@@ -58,6 +58,7 @@ class CudaIntranode(LendingTransport):
         self._channel.unit, self._channel.may_cross = "the intranode step", False
         # NCCL's kernels run beside ours, and must fit where ranks share a GPU.
         self._default_sms, self._max_sms = gpus[self._rank]["link_sms"], max(1, self._max_sms // 2)
+        self._most_waiting_sms = self._max_sms
 
     def queue(self, job: Callable[[], T], inputs: list[Tensor]) -> Callable[[], T]:
         """Run `job` on the channel's stream, behind the caller's. Returns its hook."""

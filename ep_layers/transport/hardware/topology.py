@@ -216,6 +216,11 @@ def require_fit(num_ranks: int, num_experts: int, low_latency: bool) -> None:
         raise Unsupported(f"there are {num_experts} experts and this mode's kernels take {most}")
 
 
+def num_sharing(gpus: list[Gpu], rank: int) -> int:
+    """How many ranks draw on the SMs of this rank's GPU, itself included."""
+    return sum(gpu["uuid"] == gpus[rank]["uuid"] for gpu in gpus)
+
+
 def refuse_capture(what: str) -> None:
     if torch.cuda.is_current_stream_capturing():
         raise EPError(

@@ -31,6 +31,7 @@ from ep_layers.transport.base import Combined, DispatchInputs, Request, Transpor
 from ep_layers.transport.fp8 import new_rows
 from ep_layers.transport.group.deadlock import LOST
 from ep_layers.transport.group.rendezvous import Rendezvous
+from ep_layers.transport.hardware import topology
 from ep_layers.transport.hardware.topology import Gpu
 from ep_layers.transport.header import DTYPES, FP8, Header, is_out_of_memory, out_of_memory
 from ep_layers.transport.peer.channel import Channel, LaunchArgs, WindowSize
@@ -45,6 +46,8 @@ _log = logging.getLogger("ep_layers")
 _NO_PLAN = PlanArgs()
 _NO_WINDOW = WindowSize(0, 0, 0)
 _ALIGNMENT = 128
+_LEAST_TOKENS_TO_WIDEN = 512
+_LEAST_BYTES_TO_MEET = 32 << 20  # in the window. Such a transfer does not notice one more launch.
 HEADER_ONLY = CombineArgs(plan=_NO_PLAN)  # a launch that only publishes a refusal
 
 
@@ -94,8 +97,10 @@ class MappedTransport(Transport[PeerPlan]):
         self._shortage: str | None = None  # of memory, which the other ranks have yet to learn of
         # A waiting block keeps its SM, so ranks that share a GPU must fit on it side by side.
         own, properties = gpus[self._rank], torch.cuda.get_device_properties(device)
-        sharers = sum(other["uuid"] == own["uuid"] for other in gpus)
+        sharers = topology.num_sharing(gpus, self._rank)
         self._max_sms = max(1, properties.multi_processor_count // sharers)
+        # Waiting blocks of more SMs would keep a quarter of the GPU from the last of those ranks.
+        self._most_waiting_sms = properties.multi_processor_count // max(4 * (sharers - 1), 1)
         self._default_sms = self._max_sms if self._num_ranks == 1 else own["link_sms"]
 
     def _connect(self, peers: Peers, timeout: float) -> Channel:
@@ -156,7 +161,8 @@ class MappedTransport(Transport[PeerPlan]):
         try:
             tensors, launch = self._hold_plan(plan), self._prepare(request, plan.window_size)
             args, result = self._combine_args(request.header, plan, tensors, rows, weights, values)
-            if (join := self._join) is not None and plan.args.by_expert:
+            join = None if launch.settings.meets else self._join
+            if join is not None and plan.args.by_expert:
                 # The last sums cross no link, so only the user's own limit holds them back.
                 summing_sms = 0 if request.options.num_sms else join.gemm_sms
                 args = args._replace(finished=join.finished, summing_sms=summing_sms)
@@ -184,7 +190,13 @@ class MappedTransport(Transport[PeerPlan]):
         if launch.window_bytes > self.window_bytes:
             return args
         join.held += tensors.inputs
-        return args._replace(landed=join.address(LANDED))
+        return self._widened(args, blocking)._replace(landed=join.address(LANDED))
+
+    def _widened(self, args: DispatchArgs, blocking: bool) -> DispatchArgs:
+        """Planning and staging take the SMs that the GEMM cannot use yet."""
+        if self._join is None or not blocking or args.plan.num_tokens < _LEAST_TOKENS_TO_WIDEN:
+            return args
+        return args._replace(planning_sms=self._join.planning_sms)
 
     def _led(self, args: DispatchArgs, hook: T) -> T:
         """The kernel has been launched."""
@@ -201,12 +213,14 @@ class MappedTransport(Transport[PeerPlan]):
     def _launch_args(self, request: Request, size: WindowSize = _NO_WINDOW) -> LaunchArgs:
         options, header, stats = request.options, request.header, request.stats
         counter = self._first_counter + direction_of(header)
+        num_sms = self.pick_num_sms(options.num_sms)
         settings = LaunchSettings(
             header=header.pack(),
-            num_sms=self.pick_num_sms(options.num_sms),
+            num_sms=num_sms,
             use_tma=options.use_tma,
             timeout=options.timeout,
             counters=stats.address(counter),
+            meets=num_sms > self._most_waiting_sms and header.window_bytes >= _LEAST_BYTES_TO_MEET,
         )
         worst = options.worst_rows(self._num_ranks, header.top_k)
         may_overflow = options.max_recv_rows is not None and options.group_min_rows < worst

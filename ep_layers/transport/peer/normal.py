@@ -32,7 +32,11 @@ class NormalTransport(MappedTransport):
     _max_delay_ns = 0
 
     def new_join(self, options: Options) -> Join:
-        return Join(self.device, self.pick_num_sms(options.num_sms), self._max_delay_ns)
+        # The user's limit holds throughout, and blocks are launched in pairs.
+        planning_sms = 0 if options.num_sms else self._max_sms // 2 * 2
+        return Join(
+            self.device, self.pick_num_sms(options.num_sms), planning_sms, self._max_delay_ns
+        )
 
     @contextlib.contextmanager
     def joining(self, join: Join) -> Iterator[None]:
@@ -116,6 +120,7 @@ class NormalTransport(MappedTransport):
             alignment=options.expert_alignment,
         )
         args = launch_args.dispatch_args(plan=plan, routing=new.routing, x=new.x, output=_NO_OUTPUT)
+        args = self._widened(args, blocking)
         channel.open(args, launch, stream, blocking, self._native.SEND, wait=True)
         report = channel.report
         if report.finds_unraised:

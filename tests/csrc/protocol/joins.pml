@@ -79,6 +79,10 @@ proctype dispatch(bit me; byte block) {
   byte task;
   atomic {
     start_block(DISPATCH, true);
+    if
+    :: block == 1 -> task = GROUPS; goto pulls /* a spare block, whose waits are short */
+    :: skip
+    fi;
     leads = !mine.opened;
     mine.opened = true;
     mine.staged = true;
@@ -91,6 +95,7 @@ proctype dispatch(bit me; byte block) {
     :: else -> mine.has_failed = true; task = GROUPS
     fi
   }
+pulls:
   do
   :: d_step {
        task < GROUPS;

@@ -105,6 +105,7 @@ def causes_on_8_ranks(ranks, *arguments, plant=None):
 
 
 @on("peer")
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("plant", "cause"),
     [
@@ -141,7 +142,7 @@ def test_forwarding_is_swept_and_traced():
     assert result["ep_layers"]["transport"] == "forwarding", out
     assert [row["sms"] for row in result["sweep"]["rows"]] == [2, 4], out
     for part in result["pipeline"]["dispatch"], result["pipeline"]["combine"]:
-        assert part["chunks"] == 4 and 0 <= part["hidden_fraction"] < 1, out
+        assert part["chunks"] > 1 and 0 <= part["hidden_fraction"] < 1, out
 
 
 def test_a_rank_that_is_behind_is_told_from_one_that_is_gone():

@@ -2,9 +2,7 @@
 
 import contextlib
 import itertools
-import json
-import tempfile
-from pathlib import Path
+import time
 from unittest import mock
 
 import pytest
@@ -14,6 +12,7 @@ import ep_layers as ep
 from ep_layers import kernels
 from tests.backends import on, on_ranks
 from tests.dispatcher.mistakes import assert_same_error
+from tests.profiling import profiled_kernels
 from tests.reference import Case, World
 from tests.transport.scenarios import fresh_trip
 from tests.trip import Trip, caught, make_dispatcher, modes, recorded_log
@@ -93,23 +92,36 @@ def test_asked_for_by_name_it_raises_on_every_rank_instead(ranks, obstacle):
 def _profile(env, cases):
     """For each Case, the (blocks, bytes of shared memory) of each of our kernels in one step."""
     trips, launches = [Trip(env, case).run() for case in cases], []
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with profiled_kernels() as seen:
         env.barrier()
         for trip in trips:
             before = kernels.launch_count()
             trip.run().dispatcher.check()
             launches.append(kernels.launch_count() - before)
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(f"{folder}/trace.json")
-        events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
-    ours = [event for event in events if event.get("cat") == "kernel" and "ep::" in event["name"]]
-    assert len(ours) == sum(launches), [event.get("name") for event in events]
-    shapes = (
-        (torch.Size(event["args"]["grid"]).numel(), event["args"]["shared memory"])
-        for event in sorted(ours, key=lambda event: event["ts"])
-    )
+    assert len(seen) == sum(launches), seen
+    shapes = ((kernel.num_blocks, kernel.shared_bytes) for kernel in seen)
     return [list(itertools.islice(shapes, count)) for count in launches]
+
+
+@on_ranks(4, "peer")
+def test_ranks_that_share_a_gpu_wait_for_a_long_transfer_in_one_warp(env):
+    """The last rank has too few SMs to do so, and at last comes after the others have given up."""
+    if torch.cuda.device_count() > 1:
+        pytest.skip("the ranks do not share one GPU")
+    is_last = env.rank == 3
+    dispatcher = ep.Dispatcher(4, env.group, num_sms=2 if is_last else 16, timeout=10)
+    x = torch.randn(2048, 4096, device=env.device).bfloat16()
+    ids, weights = torch.arange(4).repeat(2048, 1).to(env.device), x.new_ones(2048, 4).float()
+    got = dispatcher.dispatch(x, ids, weights)
+    for delay in 0, 0.05, 0.3:
+        with profiled_kernels() as seen:
+            dispatcher.stats()
+            env.barrier()
+            time.sleep(delay * is_last)
+            y = dispatcher.combine(got.tokens, got.plan)
+        assert [kernel.num_blocks for kernel in seen] == ([2] if is_last else [1, 16])
+        torch.testing.assert_close(y, 4 * x)
+        assert is_last or dispatcher.stats()["combine"]["wait_us"] >= (delay - 0.1) * 1e6
 
 
 @on("peer")
