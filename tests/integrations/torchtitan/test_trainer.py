@@ -38,7 +38,7 @@ def assert_trains_alike(env, stock, overrides, dispatches_per_step, **options):
 def train_in_every_way(env):
     stock, _ = train(env.device, [], steps=STEPS)
     assert stock[-1, 0] < stock[0, 0] - 1
-    assert_trains_alike(env, stock, [DISPATCHER, SAVING], 2)
+    assert assert_trains_alike(env, stock, [DISPATCHER, SAVING], 2).transport == env.transport
     options = '={"transport": "forwarding", "ranks_per_node": 1}'
     assert assert_trains_alike(env, stock, [DISPATCHER + options], 3).transport == "forwarding"
 
@@ -64,7 +64,7 @@ def train_in_every_way(env):
         train(env.device, [DISPATCHER + '={"num_sms": 0}'])
 
 
-@on("cpu")
+@on("cpu peer")
 def test_the_trainer_matches_its_stock_dispatcher(ranks):
     with ranks.throwaway(2) as world:  # the trainer uses the default group, and patches PyTorch
         world.within(240).run(train_in_every_way, 2)
