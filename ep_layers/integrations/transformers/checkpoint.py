@@ -19,7 +19,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from ep_layers.errors import InvalidInput
 from ep_layers.integrations.transformers.conversion import converting_first
-from ep_layers.integrations.transformers.layout import quantised
+from ep_layers.integrations.transformers.quantization import Format, Source, widened
 
 
 @dataclass
@@ -43,6 +43,14 @@ class Stored:
             return mapped.get_slice(self.name)[part].clone()
 
 
+def open_file(location: str, stack: ExitStack) -> dict[str, Source]:
+    try:
+        file = stack.enter_context(safe_open(location, "pt", backend="pread"))
+    except SafetensorError as error:
+        raise InvalidInput(f"{location!r} is damaged ({error}); fetch it again") from None
+    return {name: Stored(location, file, name) for name in file.keys()}  # noqa: SIM118
+
+
 class Checkpoint(ExitStack):
     """One file or an index of many, in a folder or on the Hub."""
 
@@ -58,29 +66,29 @@ class Checkpoint(ExitStack):
                 f"{path!r} has neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}; load "
                 "it with transformers and save it again, which writes safetensors"
             )
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, Source] = {}
         for filename in filenames:
             if (location := self._find(filename)) is None:
                 raise InvalidInput(f"{path!r} lacks the file {filename!r}; fetch it again")
-            try:
-                file = self.enter_context(safe_open(location, "pt", backend="pread"))
-            except SafetensorError as error:
-                raise InvalidInput(f"{location!r} is damaged ({error}); fetch it again") from None
-            self.tensors |= {name: Stored(location, file, name) for name in file.keys()}  # noqa: SIM118
+            self.tensors |= open_file(location, self)
 
-    def read_into(self, model: PreTrainedModel, device: torch.device, **dtypes: Any) -> Any:
+    def read_into(
+        self,
+        model: PreTrainedModel,
+        device: torch.device,
+        form: Format | None = None,
+        **dtypes: Any,
+    ) -> Any:
         """Give the model new tensors. Returns what transformers needs to finish loading it."""
-        for name, stored in self.tensors.items():
-            if stored.get_dtype().startswith(("F8", "F6", "F4")):
-                raise quantised(f"{name!r} is stored as {stored.get_dtype()}")
+        tensors = widened(self.tensors, form, dtypes.get("dtype", model.dtype), device)
         settings = LoadStateDictConfig(
             self._path,
             device_map={"": device},
             weight_mapping=get_model_conversion_mapping(model),
             **dtypes,
         )
-        with _one_tensor_at_a_time(), converting_first(model, settings.weight_mapping):
-            report, _ = convert_and_load_state_dict_in_model(model, self.tensors, settings)
+        with one_tensor_at_a_time(), converting_first(model, settings.weight_mapping):
+            report, _ = convert_and_load_state_dict_in_model(model, tensors, settings)
         model._adjust_missing_and_unexpected_keys(report)
         ties = [{*pair} for pair in model.all_tied_weights_keys.items()]
         missing = report.missing_keys.difference(*(t for t in ties if t - report.missing_keys))
@@ -103,7 +111,7 @@ class Checkpoint(ExitStack):
 
 
 @contextmanager
-def _one_tensor_at_a_time() -> Iterator[None]:
+def one_tensor_at_a_time() -> Iterator[None]:
     """transformers' threads would read all experts before it stacks any, in twice the memory."""
     name = "HF_DEACTIVATE_ASYNC_LOAD"
     was_set = name in os.environ

@@ -24,8 +24,9 @@ def is_experts(module: nn.Module) -> bool:
 
 def quantised(evidence: str) -> InvalidInput:
     return InvalidInput(
-        f"the model is quantised ({evidence}), which is not supported; use a copy in bfloat16, "
-        "float16 or float32"
+        f"the model is quantised ({evidence}), which is not supported; load a checkpoint in "
+        "bfloat16, float16, float32, blockwise FP8 or MXFP4 with "
+        "ep_layers.integrations.transformers.from_pretrained"
     )
 
 

@@ -14,7 +14,8 @@ from ep_layers.integrations.transformers.checkpoint import Checkpoint
 from ep_layers.integrations.transformers.collectives import together
 from ep_layers.integrations.transformers.experts import OPTIONS
 from ep_layers.integrations.transformers.layout import DTYPES
-from ep_layers.integrations.transformers.swap import enable, require_unquantised
+from ep_layers.integrations.transformers.quantization import take_format, wants_widening
+from ep_layers.integrations.transformers.swap import enable
 from ep_layers.modules.sharding import experts_of
 from ep_layers.validation import check_group
 
@@ -56,13 +57,15 @@ def from_pretrained(
             raise InvalidInput(f"device={device!r} cannot be used: {error}") from None
         hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
         ours = {name: options.pop(name) for name in OPTIONS if name in options}
+        asked = options.pop("quantization_config") if options.get("quantization_config") else None
         config = _config(path, hub, options)
-        require_unquantised(config)
+        form = take_format(config)
+        wants_widening(asked)
         with Checkpoint(path, hub) as checkpoint:
             dtype = _dtype(dtype, config, checkpoint)
             model = enable(_blank_model(config, dtype), ep_group, **ours)
             plan = model._get_dtype_plan(dtype)
-            loaded = checkpoint.read_into(model, place, dtype=dtype, dtype_plan=plan)
+            loaded = checkpoint.read_into(model, place, form, dtype=dtype, dtype_plan=plan)
         for experts in experts_of(model):
             experts._is_hf_initialized = experts.may_repeat = True  # type: ignore[assignment]
         model._finalize_model_loading(model, *loaded)  # it ties weights, and computes buffers

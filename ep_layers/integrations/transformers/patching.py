@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 
-def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """The method, of any kind, becomes `wrapper`, which gets the stock one first."""
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """The function, or method of any kind, becomes `wrapper`, which gets the stock one first."""
     found = inspect.getattr_static(owner, name)
     is_plain = inspect.isfunction(found)
     stock = found if is_plain else found.__func__

@@ -1,21 +1,27 @@
 """Registers ep_layers with transformers, which then shards, loads and saves the model itself."""
 
+import copy
+import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.distributed.expert_parallel import EPImplementation, EPImplementationInterface
 from transformers.distributed.parallel_utils import replace_layer_number_by_wildcard
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ep_layers.errors import InvalidInput
-from ep_layers.integrations.transformers import generation, trainer
+from ep_layers.integrations.transformers import generation, quantization, trainer
+from ep_layers.integrations.transformers.checkpoint import one_tensor_at_a_time, open_file
 from ep_layers.integrations.transformers.conversion import converting_first
 from ep_layers.integrations.transformers.experts import (
     NAME,
@@ -31,6 +37,7 @@ from ep_layers.training import hooks
 from ep_layers.training.reducer import eagerly
 
 _PEFTS_WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
+_FORMAT = "_ep_layers_format"  # on a configuration, until the weights are read
 
 
 def implementation(**options: Any) -> str:
@@ -130,12 +137,46 @@ def _plan_for(model: PreTrainedModel) -> dict[str, str]:
     return plan | {n: style for n, style in model.ep_plan.items() if n.startswith(tuple(plan))}
 
 
+def _choose_quantizer(
+    stock: Callable[..., Any], config: Any, asked: Any, device_map: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Hides FP8 and MXFP4 from transformers, whose modules for them would replace the experts."""
+    split_by = getattr(getattr(config, "distributed_config", None), "ep_implementation", None)
+    plain, form = config, None
+    if NAME in (str(split_by).split("(")[0], config._experts_implementation):
+        with suppress(InvalidInput):  # other formats are transformers' to load, if they fit
+            form = quantization.take_format(plain := copy.deepcopy(config))
+    if form is None:
+        return stock(config, asked, device_map, *args, **kwargs)
+    if not quantization.wants_widening(asked) and form.method == "fp8":
+        warnings.warn(
+            "the FP8 weights are widened to the model's dtype, as training needs. To decode from "
+            "them as they are, load with ep_layers.integrations.transformers.from_pretrained",
+            stacklevel=2,
+        )
+    setattr(plain, _FORMAT, dataclasses.astuple(form))
+    return None, plain, device_map
+
+
 def _load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = inspect.signature(stock).bind(*args, **kwargs).arguments
-    if not trainer.is_plugged_in(given["model"]):
-        return stock(*args, **kwargs)
-    with converting_first(given["model"], given["load_config"].weight_mapping or []):
-        return stock(*args, **kwargs)
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    given = call.arguments
+    model, settings = given["model"], given["load_config"]
+    with ExitStack() as stack:
+        if form := vars(model.config).pop(_FORMAT, None):
+            if given["state_dict"] is not None:
+                raise InvalidInput("a quantised model must be loaded from files, not a state_dict")
+            tensors: dict[str, Any] = {}
+            for location in given["checkpoint_files"]:
+                tensors |= open_file(location, stack)
+            place = (settings.device_map or {}).get("", "cpu")
+            given["state_dict"] = quantization.widened(
+                tensors, quantization.Format(*form), settings.dtype, torch.device(place)
+            )
+            stack.enter_context(one_tensor_at_a_time())
+        if trainer.is_plugged_in(model):
+            stack.enter_context(converting_first(model, settings.weight_mapping or []))
+        return stock(*call.args, **call.kwargs)
 
 
 def _choose_experts(stock: Callable[..., str], model: Any, requested_experts: str | None) -> str:
@@ -166,6 +207,7 @@ def _on_wrapping(parent: nn.Module, attribute: str, child: nn.Module | None) -> 
 implementation()
 ALL_EXPERTS_FUNCTIONS.register(NAME, _run_locally)
 wrap(PreTrainedModel, "maybe_distribute_model", _distribute)
+wrap(modeling_utils, "get_hf_quantizer", _choose_quantizer)
 wrap(PreTrainedModel, "_load_pretrained_model", _load)
 wrap(PreTrainedModel, "get_correct_experts_implementation", _choose_experts)
 register_module_module_registration_hook(_on_wrapping)

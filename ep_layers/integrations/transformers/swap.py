@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.distributed.parallel_utils import replace_layer_number_by_wildcard
 
 from ep_layers.errors import InvalidInput
-from ep_layers.integrations.transformers import generation, layout, trainer
+from ep_layers.integrations.transformers import generation, layout, quantization, trainer
 from ep_layers.integrations.transformers.experts import Runner, require_known
 from ep_layers.integrations.transformers.saving import save_pretrained
 from ep_layers.modules.registry import live_experts
@@ -165,7 +165,8 @@ def _replaceable(model: nn.Module) -> dict[str, nn.Module]:
             f"model is a {type(model).__name__}, but must be a transformers PreTrainedModel; "
             "call enable before wrapping it"
         )
-    require_unquantised(model.config)
+    if settings := quantization.settings_of(model.config):
+        raise layout.quantised(f"it was built with the quant_method {settings['quant_method']!r}")
     if experts_of(model):
         raise InvalidInput("the model's experts are split already; call enable once")
     if any(map(is_dtensor, model.parameters())):
@@ -185,10 +186,3 @@ def _replaceable(model: nn.Module) -> dict[str, nn.Module]:
         if hasattr(model.get_submodule(name.rpartition(".")[0]), "base_layer"):
             raise InvalidInput(f"{name} has an adapter; call enable before get_peft_model")
     return found
-
-
-def require_unquantised(config: Any) -> None:
-    if quantization := getattr(config, "quantization_config", None):
-        settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
-        method = settings.get("quant_method")
-        raise layout.quantised(f"its quant_method is {getattr(method, 'value', method)!r}")

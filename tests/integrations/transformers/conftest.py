@@ -13,3 +13,11 @@ def world():
     pool = Pool("cpu", 2, {"CUDA_VISIBLE_DEVICES": ""})
     yield Ranks(pool, "cpu", 180)
     pool.close()
+
+
+@pytest.fixture(scope="package")
+def published(tmp_path_factory):
+    """By family, the folder of a quantised checkpoint. Copy one to change it."""
+    from tests.integrations.transformers import quantized
+
+    return quantized.publish_all(tmp_path_factory.mktemp("published"))

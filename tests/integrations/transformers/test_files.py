@@ -79,8 +79,8 @@ FLOAT8 = torch.zeros(24, 32, dtype=torch.float8_e4m3fn)
 DAMAGE = {
     "Llama.* has no module on": lambda f: edit_json(f / "config.json", model_type="llama"),
     "unheard_of": lambda f: edit_json(f / "config.json", model_type="unheard_of"),
-    "quantised .*'mxfp4'": lambda f: edit_json(
-        f / "config.json", quantization_config={"quant_method": "mxfp4"}
+    "quantised .*'gptq'": lambda f: edit_json(
+        f / "config.json", quantization_config={"quant_method": "gptq"}
     ),
     "quantised .*F8_E4M3": lambda f: edit_weights(f, {LAST_EXPERT: FLOAT8}),
     "'act_fn.weight' besides": lambda f: edit_json(f / "config.json", hidden_act="prelu"),
