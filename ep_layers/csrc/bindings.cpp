@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "deep_ep/routes.h"
+#include "experts/cast.h"
 #include "experts/gemm.h"
 #include "launcher.h"
 #include "mapping.h"
@@ -71,6 +72,8 @@ using GemmFields =
     std::tuple<Address, Address, Address, Address, Address, Address, int, int, int, int, int,
                Address, Address, Address, Address, Address, bool, int, bool, int, Address, Address,
                Address, int, Address, Address, int, float, int>;
+using Fp8Fields = std::tuple<Address, Address, Address, Address, Address, Address, Address, int>;
+using CastFields = std::tuple<Address, Address, Address, Address, Address, Address, int, int, int>;
 using LentPartFields = std::tuple<Address, Address, Address, int64_t, int64_t, int>;
 using LendingFields =
     std::tuple<bool, Address, int, int, Address, std::vector<LentPartFields>, int>;
@@ -197,43 +200,72 @@ void combine_weight_grad(Launcher& launcher, const WeightGradFields& fields, Add
                                 at<float>(weights), at<float>(dots)});
 }
 
-void launch_gemm(int gemm, bool is_half, const GemmFields& fields, int num_sms, int cluster_size,
-                 int device, Address stream) {
+experts::Problem problem_of(const GemmFields& fields) {
   const auto& [a, row_index, b, out, offsets, counter, num_experts, num_rows, a_columns, width,
                activation, pre, grad_pre, bias, weights, shares, accumulates, longest, is_wide,
                first_segment, table, thin_a, thin_b, rank, landed, finished, num_yielding,
                yields_from, max_delay_ns] = fields;
-  experts::launch_gemm(static_cast<experts::Gemm>(gemm), is_half,
-                       {at<void>(a),
-                        at<int>(row_index),
-                        at<void>(b),
-                        at<void>(out),
-                        at<int>(offsets),
-                        at<uint32_t>(counter),
-                        num_experts,
-                        num_rows,
-                        a_columns,
-                        width,
-                        static_cast<experts::Activation>(activation),
-                        at<void>(pre),
-                        at<void>(grad_pre),
-                        at<void>(bias),
-                        at<float>(weights),
-                        at<float>(shares),
-                        accumulates,
-                        longest,
-                        is_wide,
-                        first_segment,
-                        at<int64_t>(table),
-                        at<void>(thin_a),
-                        at<void>(thin_b),
-                        rank,
-                        at<uint32_t>(landed),
-                        at<uint32_t>(finished),
-                        num_yielding,
-                        yields_from,
-                        max_delay_ns},
-                       num_sms, cluster_size, device, stream);
+  return {at<void>(a),
+          at<int>(row_index),
+          at<void>(b),
+          at<void>(out),
+          at<int>(offsets),
+          at<uint32_t>(counter),
+          num_experts,
+          num_rows,
+          a_columns,
+          width,
+          static_cast<experts::Activation>(activation),
+          at<void>(pre),
+          at<void>(grad_pre),
+          at<void>(bias),
+          at<float>(weights),
+          at<float>(shares),
+          accumulates,
+          longest,
+          is_wide,
+          first_segment,
+          at<int64_t>(table),
+          at<void>(thin_a),
+          at<void>(thin_b),
+          rank,
+          at<uint32_t>(landed),
+          at<uint32_t>(finished),
+          num_yielding,
+          yields_from,
+          max_delay_ns};
+}
+
+experts::Fp8Operands fp8_operands_of(const Fp8Fields& fields) {
+  const auto& [a_scales, b_scales, out_scales, hidden, hidden_scales, grad_pre, grad_pre_scales,
+               part_width] = fields;
+  return {at<float>(a_scales),
+          at<float>(b_scales),
+          at<float>(out_scales),
+          {at<void>(hidden), at<float>(hidden_scales)},
+          {at<void>(grad_pre), at<float>(grad_pre_scales)},
+          part_width};
+}
+
+void launch_gemm(int gemm, bool is_half, const GemmFields& problem, int num_sms, int cluster_size,
+                 int device, Address stream) {
+  experts::launch_gemm(static_cast<experts::Gemm>(gemm), is_half, problem_of(problem), num_sms,
+                       cluster_size, device, stream);
+}
+
+void launch_fp8_gemm(int gemm, const GemmFields& problem, const Fp8Fields& fp8, int num_sms,
+                     int cluster_size, int device, Address stream) {
+  experts::launch_fp8_gemm(static_cast<experts::Gemm>(gemm), problem_of(problem),
+                           fp8_operands_of(fp8), num_sms, cluster_size, device, stream);
+}
+
+void cast_matrices(const CastFields& fields, int device, Address stream) {
+  const auto& [source, table, values, scales, transposed_values, transposed_scales, num_experts,
+               rows, columns] = fields;
+  experts::launch_cast(
+      {at<void>(source), at<int64_t>(table), at<void>(values), at<float>(scales),
+       at<void>(transposed_values), at<float>(transposed_scales), num_experts, rows, columns},
+      device, stream);
 }
 
 void find_origins(const PlanFields& plan, bool low_latency, int num_ranks, int rank,
@@ -361,6 +393,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("add_clock", ep::add_clock, ep::WithoutGil());
   m.def("load_gemms", ep::experts::load_gemms, ep::WithoutGil());
   m.def("launch_gemm", ep::launch_gemm, ep::WithoutGil());
+  m.def("launch_fp8_gemm", ep::launch_fp8_gemm, ep::WithoutGil());
+  m.def("cast_matrices", ep::cast_matrices, ep::WithoutGil());
   m.def("find_origins", ep::find_origins, ep::WithoutGil());
   ep::deep_ep::bind(m);
   ep::bind_mapping(m);

@@ -159,6 +159,33 @@ class GemmArgs(NamedTuple):
     max_delay_ns: int
 
 
+class Fp8Args(NamedTuple):
+    """`Fp8Operands` in csrc/experts/gemm.h."""
+
+    a_scales: int
+    b_scales: int
+    out_scales: int
+    hidden: int
+    hidden_scales: int
+    grad_pre: int
+    grad_pre_scales: int
+    part_width: int
+
+
+class CastArgs(NamedTuple):
+    """`CastArgs` in csrc/experts/cast.h."""
+
+    source: int
+    table: int
+    values: int
+    scales: int
+    transposed_values: int
+    transposed_scales: int
+    num_experts: int
+    rows: int
+    columns: int
+
+
 def _constructor(named_tuple: Callable[P, T]) -> Callable[P, T]:
     """As calling the class, in less than half the time: keywords pass through no dictionary."""
     return MethodType(named_tuple.__new__, named_tuple)
@@ -171,3 +198,4 @@ output_args = _constructor(OutputArgs)
 dispatch_args = _constructor(DispatchArgs)
 combine_args = _constructor(CombineArgs)
 gemm_args = _constructor(GemmArgs)
+fp8_args = _constructor(Fp8Args)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.backends import skip_unless_gpu_has
+from tests.kernels.fp8_pass import Pass
 from tests.modules.experts.foreign import Foreign
 from tests.modules.experts.gathering import check_gather
 from tests.modules.experts.problems import Problem, check_chunks
@@ -25,3 +26,11 @@ def test_tables_adapters_and_float32_gradients(options):
     skip_unless_gpu_has("fused experts")
     problem = Foreign([0, 300, 1, 0, 470], 264, 72, buffers=torch.float32, ranks=(8, 72), **options)
     problem.check("hopper" if torch.cuda.get_device_capability()[0] == 9 else "portable")
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "squared_relu"])
+def test_every_gemm_in_fp8(activation):
+    skip_unless_gpu_has("block-scaled FP8 GEMM")
+    problem = Pass([0, 300, 1, 0, 470], 384, 128, activation, spare=0)
+    for clusters in False, True:
+        problem.check(problem.run(clusters))

@@ -39,7 +39,8 @@ class Epilogue {
     const int column =
         tile.column(problem_) + (kTransposes ? first_transposed() : lane % kLanesPerRow * 8);
     const int64_t expert = tile.expert;
-    void* matrix = kIsWeightGrad<kGemm> ? weight_grad_of<T>(problem_, expert) : problem_.out;
+    void* matrix =
+        kIsWeightGrad<kGemm> ? weight_grad_of<T>(problem_, expert, problem_.width) : problem_.out;
     if constexpr (kTransposes) {
       out_ = at(matrix, column, problem_.a_columns, top + row);
       left_ = row < num_rows ? width - column : 0;

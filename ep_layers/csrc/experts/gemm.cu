@@ -86,7 +86,7 @@ template <typename T, Gemm kGemm, bool kIsWide = false>
 __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ GemmArgs args) {
   const int warp = uniform(warp_idx());
   if (kMayLead<kGemm> && args.problem.finished) allow_next_kernel();
-  init_barriers(args.problem.row_index != nullptr);
+  init_barriers(args.problem.row_index ? kGatherThreads : 0);
   // Both roles end in cluster_sync: a block must outlive what the others send to it.
   if (warp < kLoaderWarps) {
     shrink_registers<56>();

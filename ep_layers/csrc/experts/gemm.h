@@ -85,7 +85,39 @@ struct GemmArgs {
   Problem problem;
 };
 
+// In FP8, a and b are e4m3, and so are `out` in kUp and grad_pre. H and I are multiples of 128, and
+// what is not FP8 is bfloat16. There are no gathers, biases or thin pairs. The tensor cores sum FP8
+// only along rows, so in backward b is transposed: [E, I, H] in kDownBackward, which has no `out`,
+// and kDown serves for kUpBackward.
+constexpr int kScaleBlock = 128;  // the values of a row, and the rows of a matrix, with one scale
+constexpr int kBundleRows = 16;
+constexpr int kFp8SharedBytes = 227 * 1024;
+
+// N rows as `b` of a weight gradient, whose `width` is then W. The columns are one or two parts,
+// each padded to whole tiles. A bundle is 16 rows of one segment, transposed, and padded with zeros
+// at the segment's end. Segment e, whose first row is r, begins with bundle r / 16 + e.
+struct Factor {
+  void* values;   // [N / 16 + E, W, 16]
+  float* scales;  // [W / 256, N], powers of two
+};
+
+struct Fp8Operands {
+  const float* a_scales;  // [N, a_columns / 128]; in a weight gradient, powers of two
+  const float* b_scales;  // [E, rows / 128, columns / 128], even with a table; or a Factor's
+  float* out_scales;      // of `out` in kUp and of grad_pre in kDownBackward, as a_scales
+  Factor hidden;          // kDownBackward writes these two, unless their values are null
+  Factor grad_pre;
+  int part_width;  // in a weight gradient, of b without its padding
+};
+
+struct Fp8GemmArgs {
+  GemmArgs gemm;  // except in a weight gradient, its a_columns counts pairs
+  Fp8Operands fp8;
+  int variant;
+};
+
 const void* gemm_kernel(Gemm gemm, bool is_half, bool is_wide);
+const void* fp8_gemm_kernel(Gemm gemm, bool is_wide, int variant);
 
 // Loads the kernels on a device of compute capability 9.0.
 void load_gemms(int device);
@@ -93,5 +125,7 @@ void load_gemms(int device);
 // Runs on at most `num_sms` SMs, in clusters of `cluster_size` blocks.
 void launch_gemm(Gemm gemm, bool is_half, const Problem& problem, int num_sms, int cluster_size,
                  int device, uintptr_t stream);
+void launch_fp8_gemm(Gemm gemm, const Problem& problem, const Fp8Operands& fp8, int num_sms,
+                     int cluster_size, int device, uintptr_t stream);
 
 }  // namespace ep::experts

@@ -24,12 +24,14 @@ __device__ int2 matrix_of(const Problem& problem, Tile<kGemm> tile) {
   return {uniform(distance & ((1 << kNearBits) - 1)), uniform(distance >> kNearBits)};
 }
 
-// Each block fetches its share of b for the whole cluster.
-template <Gemm kGemm, int kClusterSize>
+// The next tile is asked for this many steps early: enough to hide the draw, and no more, so that a
+// busy cluster claims no tile that an idle one could begin.
+constexpr int kAskingLead = 4;
+
+// Each block fetches its share of b for the whole cluster. Two FP8 values count as one element.
+template <Gemm kGemm, int kClusterSize, bool kIsFp8 = false>
 __device__ void load_by_tma(const GemmArgs& args) {
-  // The next tile is asked for this many steps early: enough to hide the draw, and no more, so that
-  // a busy cluster claims no tile that an idle one could begin.
-  constexpr int kLead = 4, kShare = kBoxesOfB / kClusterSize;
+  constexpr int kShare = kBoxesOfB / kClusterSize;
   const Problem& problem = args.problem;
   const int first_box = cluster_rank() * kShare;
   TileQueue<kGemm> queue;
@@ -46,7 +48,7 @@ __device__ void load_by_tma(const GemmArgs& args) {
       columns[i] = tile.column(problem) + (first_box + i) * kBox;
       if (kGemm == kUp && first_box + i >= 2) columns[i] += second_half(problem) - 2 * kBox;
     }
-    const int asking_step = cluster_rank() == 0 ? max(num_steps - kLead, 0) : -1;
+    const int asking_step = cluster_rank() == 0 ? max(num_steps - kAskingLead, 0) : -1;
     // `matrix` has the last two coordinates of the expert's matrix in `b_map`.
     const auto load = [&](const CUtensorMap& a_map, int boxes_of_a, const CUtensorMap& b_map,
                           int2 matrix, int count, int asks_at) {
@@ -59,7 +61,7 @@ __device__ void load_by_tma(const GemmArgs& args) {
 #pragma unroll
           for (int i = 0; i < kShare; ++i) {
             const int4 at = kIsWeightGrad<kGemm> ? in_segment(row, tile.end, columns[i])
-                            : kGemm == kUp || kGemm == kDown
+                            : kIsFp8 || kGemm == kUp || kGemm == kDown
                                 ? int4{depth, columns[i], matrix.x, matrix.y}
                                 : int4{columns[i], depth, matrix.x, matrix.y};
             load_box<kClusterSize>(stage.b(first_box + i), b_map, at, stage.full());
@@ -78,7 +80,7 @@ __device__ void load_by_tma(const GemmArgs& args) {
     const int main_steps = tile.num_main_steps(problem);
     load(args.a_map, problem.row_index ? 0 : boxes, args.b_map, matrix_of(problem, tile),
          main_steps, asking_step);
-    if constexpr (!kIsWeightGrad<kGemm>) {
+    if constexpr (!kIsWeightGrad<kGemm> && !kIsFp8) {
       load(args.thin_a_map, boxes, args.thin_b_map, {tile.expert, 0}, num_steps - main_steps,
            asking_step - main_steps);
     }

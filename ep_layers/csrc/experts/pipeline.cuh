@@ -23,12 +23,12 @@ static_assert(kTileSlots > kStages);
 
 struct Shared {
   char stages[kStages][kStageBytes];  // two boxes of a, then those of b
-  char staging[kMultiplierWarps][kStagingBytes];
   uint4 tiles[kTileSlots];
   uint64_t posted[kTileSlots];
   uint64_t asked[1];        // the next tile is wanted
   uint64_t full[kStages];   // this block's copy of the operands has landed
   uint64_t empty[kStages];  // no warp of the cluster still reads its copy
+  alignas(128) char staging[kMultiplierWarps][kStagingBytes];  // fp8_memory.cuh runs past its end
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -43,6 +43,7 @@ __device__ inline uint32_t shared_base() {
 // A thread's position in the ring of operands.
 class Stage {
  public:
+  __device__ uint32_t index() const { return count_ % kStages; }
   __device__ uint32_t a(int box) const { return EP_SHARED(stages, index()) + box * kBoxBytes; }
   __device__ uint32_t b(int box) const { return a(2 + box); }
   __device__ uint32_t full() const { return EP_SHARED(full, index()); }
@@ -57,7 +58,6 @@ class Stage {
   }
 
  private:
-  __device__ uint32_t index() const { return count_ % kStages; }
   __device__ uint32_t parity() const { return count_ / kStages % 2; }
 
   uint32_t count_ = 0;
@@ -102,12 +102,13 @@ class TileQueue {
 __device__ inline uint32_t staging_of(int warp) { return EP_SHARED(staging, warp); }
 
 // All threads call this. Afterwards any block of the cluster may use any other's barriers.
-__device__ inline void init_barriers(bool gathers) {
+// A stage is full after its TMA loads and `num_copying` further threads.
+__device__ inline void init_barriers(int num_copying) {
   const int i = threadIdx.x;
   if (i == 0) init_barrier(EP_SHARED(asked, 0), 1);
   if (i < kTileSlots) init_barrier(EP_SHARED(posted, i), 1);
   if (i < kStages) {
-    init_barrier(EP_SHARED(full, i), gathers ? 1 + kGatherThreads : 1);
+    init_barrier(EP_SHARED(full, i), 1 + num_copying);
     init_barrier(EP_SHARED(empty, i), kMultiplierWarps * cluster_size());
   }
   fence_proxy_shared();

@@ -31,11 +31,14 @@ __device__ inline int second_half(const Problem& problem) {
 
 // An expert's matrix in the result of a weight gradient.
 template <typename T>
-__device__ T* weight_grad_of(const Problem& problem, int64_t expert) {
-  const int64_t size = int64_t{problem.a_columns} * problem.width;
+__device__ T* weight_grad_of(const Problem& problem, int64_t expert, const int& width) {
+  const int64_t size = int64_t{problem.a_columns} * width;
   return static_cast<T*>(problem.out) +
          (problem.table ? problem.table[expert] * (16 / sizeof(T)) : expert * size);
 }
+
+// Of a Factor: the bundle that begins with this row of this segment.
+__device__ inline int bundle_of(int row, int segment) { return row / kBundleRows + segment; }
 
 template <Gemm kGemm>
 struct Tile {

@@ -47,7 +47,7 @@ class WideEpilogue {
 
   __device__ int top(Tile<kGemm> tile) const { return tile.top(warp_ / 4) + warp_ % 4 * 16; }
   __device__ float* matrix_of(Tile<kGemm> tile) const {
-    return weight_grad_of<float>(problem_, tile.expert);
+    return weight_grad_of<float>(problem_, tile.expert, problem_.width);
   }
   // Of the sum with this row and column, in its expert's matrix.
   __device__ int64_t place(int64_t row, int64_t column) const {

@@ -9,13 +9,15 @@ from ep_layers import _torch_internals as internals
 from ep_layers import kernels
 from ep_layers.choices import ACTIVATIONS
 from ep_layers.kernels import launch_args
-from ep_layers.kernels.experts.problem import Gemm, Problem, Schedule
+from ep_layers.kernels.experts.problem import Fp8Operands, Gemm, Problem, Schedule
 from ep_layers.kernels.join import FINISHED, LAST_COUNTER, Join
 
-_BLOCK_ROWS, _TILE_COLUMNS = 128, 256
+TILE_COLUMNS = 256
+_BLOCK_ROWS = 128
 # On as many SMs each, a combine's sends take about as long as a down projection of this width: an
 # SM does 5 TFLOPS or sends 23 GB/s, and for each row it sends about 0.6 sums.
 _WIDTH_OF_A_SEND = 128
+_SPEEDUP_OF_FP8 = 1.6
 
 
 @functools.cache
@@ -26,7 +28,7 @@ def load(device: int) -> int:
 
 
 def tile_columns(schedule: Schedule) -> int:
-    return _TILE_COLUMNS
+    return TILE_COLUMNS
 
 
 def launch(problem: Problem, schedule: Schedule) -> None:
@@ -44,9 +46,9 @@ def launch(problem: Problem, schedule: Schedule) -> None:
         given_up, yields_from = max(lacking, 0), _start_of_combine(problem, join, num_sms)
     args = launch_args.gemm_args(
         a=problem.a.data_ptr(),
-        row_index=_address(problem.row_index),
+        row_index=address(problem.row_index),
         b=problem.b.data_ptr(),
-        out=_address(out),
+        out=address(out),
         offsets=schedule.offsets.data_ptr(),
         counter=counter,
         num_experts=len(segments) if segments else schedule.offsets.shape[0],
@@ -54,16 +56,16 @@ def launch(problem: Problem, schedule: Schedule) -> None:
         a_columns=problem.a.shape[1],
         width=problem.width,
         activation=ACTIVATIONS.index(problem.activation),
-        pre=_address(problem.pre),
-        grad_pre=_address(problem.grad_pre),
-        bias=_address(problem.bias),
-        weights=_address(problem.weights),
-        shares=_address(problem.shares),
+        pre=address(problem.pre),
+        grad_pre=address(problem.grad_pre),
+        bias=address(problem.bias),
+        weights=address(problem.weights),
+        shares=address(problem.shares),
         accumulates=problem.accumulates,
         longest=problem.longest,
         is_wide=out is not None and out.dtype == torch.float32,
         first_segment=segments.start if segments else 0,
-        table=_address(problem.table),
+        table=address(problem.table),
         thin_a=thin.rows.data_ptr() if thin else 0,
         thin_b=thin.matrices.data_ptr() if thin else 0,
         rank=thin.rows.shape[1] if thin else 0,
@@ -74,17 +76,35 @@ def launch(problem: Problem, schedule: Schedule) -> None:
         max_delay_ns=0 if join is None else join.max_delay_ns,
     )
     is_half, stream = problem.a.dtype == torch.float16, internals.raw_stream(device)
-    kernels.extension().launch_gemm(
-        problem.gemm, is_half, args, num_sms, cluster_size, device, stream
-    )
+    where = num_sms, cluster_size, device, stream
+    if problem.fp8 is None:
+        kernels.extension().launch_gemm(problem.gemm, is_half, args, *where)
+    else:
+        kernels.extension().launch_fp8_gemm(problem.gemm, args, _fp8_args(problem.fp8), *where)
     if join is not None:
         join.finished, join.gemm_sms = finished, num_sms
 
 
+def _fp8_args(fp8: Fp8Operands) -> launch_args.Fp8Args:
+    hidden, hidden_scales = fp8.hidden_factor or (None, None)
+    grad_pre, grad_pre_scales = fp8.grad_pre_factor or (None, None)
+    return launch_args.fp8_args(
+        a_scales=fp8.a_scales.data_ptr(),
+        b_scales=fp8.b_scales.data_ptr(),
+        out_scales=address(fp8.out_scales),
+        hidden=address(hidden),
+        hidden_scales=address(hidden_scales),
+        grad_pre=address(grad_pre),
+        grad_pre_scales=address(grad_pre_scales),
+        part_width=fp8.part_width,
+    )
+
+
 def _start_of_combine(problem: Problem, join: Join, num_sms: int) -> float:
     """The share of the down projection after which a combine still has time to send it all."""
-    return max(1 - _WIDTH_OF_A_SEND * num_sms / (join.transfer_sms * problem.a.shape[1]), 0)
+    width = problem.a.shape[1] / (1 if problem.fp8 is None else _SPEEDUP_OF_FP8)
+    return max(1 - _WIDTH_OF_A_SEND * num_sms / (join.transfer_sms * width), 0)
 
 
-def _address(tensor: Tensor | None) -> int:
+def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()

@@ -29,6 +29,17 @@ class Thin(NamedTuple):
     matrices: Tensor  # as the GEMM's own, with r in place of their depth
 
 
+class Fp8Operands(NamedTuple):
+    """What a GEMM has besides if `a` and `b` are FP8. Only the kernels for Hopper take that."""
+
+    a_scales: Tensor
+    b_scales: Tensor
+    out_scales: Tensor | None = None
+    hidden_factor: tuple[Tensor, Tensor] | None = None  # values and scales
+    grad_pre_factor: tuple[Tensor, Tensor] | None = None
+    part_width: int = 0
+
+
 class Problem(NamedTuple):
     gemm: Gemm
     a: Tensor
@@ -48,6 +59,7 @@ class Problem(NamedTuple):
     table: Tensor | None = None
     thin: Thin | None = None
     join: Join | None = None  # UP and DOWN_BACKWARD follow its dispatch, and DOWN leads its combine
+    fp8: Fp8Operands | None = None
 
 
 class Schedule(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ep_layers.kernels.experts.problem import MAX_ROWS, Gemm, Kernels, Problem, Schedule, Thin
-from ep_layers.kernels.experts.stack import Stack
+from ep_layers.kernels.experts.stack import Stack, located, write_packed
 from ep_layers.kernels.join import Join
 
 
@@ -52,7 +52,7 @@ class Segments:
         join: Join | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """rows [N, H], matrices [E, P, H] -> weighted hidden rows [N, I], and pre [N, P]."""
-        (b, table), units = _located(matrices), matrices.shape[1]
+        (b, table), units = located(matrices), matrices.shape[1]
         width = units if self._activation == "squared_relu" else units // 2
         hidden = b.new_empty(self.num_rows, width)
         pre = b.new_empty(self.num_rows, units) if keep_pre else None
@@ -78,7 +78,7 @@ class Segments:
         join: Join | None = None,
     ) -> Tensor:
         """rows [N, I] × matrices [E, H, I]ᵀ + weights * bias -> [N, H]."""
-        (b, table), width = _located(matrices), matrices.shape[1]
+        (b, table), width = located(matrices), matrices.shape[1]
         out = b.new_empty(self.num_rows, width)
         self._launch(
             Problem(
@@ -103,7 +103,7 @@ class Segments:
         join: Join | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """grad [N, H], matrices [E, H, I] -> the gradients of pre and weights, and hidden rows."""
-        (b, table), width, grad_pre = _located(matrices), matrices.shape[2], torch.empty_like(pre)
+        (b, table), width, grad_pre = located(matrices), matrices.shape[2], torch.empty_like(pre)
         hidden = pre.new_empty(self.num_rows, width) if needs_hidden else None
         count = -(-width // self._kernels.tile_columns(self._schedule))
         shares = weights.new_empty(count, self.num_rows)
@@ -121,7 +121,7 @@ class Segments:
 
     def up_backward(self, grad: Rows, matrices: Tensor | Stack, thin: Thin | None = None) -> Tensor:
         """grad [N, P] × matrices [E, P, H] -> [N, H]."""
-        (b, table), width = _located(matrices), matrices.shape[2]
+        (b, table), width = located(matrices), matrices.shape[2]
         out = b.new_empty(self.num_rows, width)
         self._launch(Problem(Gemm.UP_BACKWARD, *grad, b, out, width, table=table, thin=thin))
         return out
@@ -145,31 +145,21 @@ class Segments:
         more than `longest` rows are not written. Unless the first is 0, neither are empty ones,
         as long as some segment has rows.
         """
-        if isinstance(out, Stack) and not out.is_packed:
-            whole = out.joined().clone(memory_format=torch.contiguous_format)
-            self.weight_grad(left, right, whole, accumulates, first_segment, longest)
-            for part, values in zip(out.tensors, out.split(whole), strict=True):
-                part.copy_(values)
-            return out
         gemm, a, b = Gemm.WEIGHT_GRAD, left, right.values
         if right.row_index is not None:
             gemm, a, b = Gemm.TRANSPOSED_WEIGHT_GRAD, right, left.values
-        lowest, table = _located(out)
-        self._launch(
-            Problem(
-                *(gemm, *a, b, lowest, b.shape[1]),
-                accumulates=accumulates,
-                longest=longest,
-                segments=range(first_segment, first_segment + out.shape[0]),
-                table=table,
+        with write_packed(out) as (lowest, table):
+            self._launch(
+                Problem(
+                    *(gemm, *a, b, lowest, b.shape[1]),
+                    accumulates=accumulates,
+                    longest=longest,
+                    segments=range(first_segment, first_segment + out.shape[0]),
+                    table=table,
+                )
             )
-        )
         return out
 
     def _launch(self, problem: Problem) -> None:
         if self.num_rows:  # no rows have no address
             self._kernels.launch(problem, self._schedule)
-
-
-def _located(matrices: Tensor | Stack) -> tuple[Tensor, Tensor | None]:
-    return (matrices.lowest, matrices.table()) if isinstance(matrices, Stack) else (matrices, None)

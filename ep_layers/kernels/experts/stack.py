@@ -1,6 +1,7 @@
 """The experts' matrices of one projection, where they are not one tensor."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -90,3 +91,20 @@ class Stack:
         for run, out in zip(runs, table.split([*map(len, runs)]), strict=True):
             torch.arange(run.start, run.stop, run.step, out=out)
         return table
+
+
+def located(matrices: Tensor | Stack) -> tuple[Tensor, Tensor | None]:
+    """The tensor with the lowest address, and the table."""
+    return (matrices.lowest, matrices.table()) if isinstance(matrices, Stack) else (matrices, None)
+
+
+@contextlib.contextmanager
+def write_packed(out: Tensor | Stack) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """`located` for a kernel's result. What is not packed is written through a copy."""
+    if not isinstance(out, Stack) or out.is_packed:
+        yield located(out)
+        return
+    whole = out.joined().clone(memory_format=torch.contiguous_format)
+    yield whole, None
+    for part, values in zip(out.tensors, out.split(whole), strict=True):
+        part.copy_(values)
