@@ -108,7 +108,7 @@ def _dispatch_header(
         message=name.encode(),
         hidden=1,
         flags=_gradient_flags(x, weights),
-        encoding=options.encoding,
+        encoding=(site and site.encoding) or options.encoding,
         num_experts=options.num_experts,
     )
     if _is_rows(x):

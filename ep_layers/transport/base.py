@@ -14,7 +14,7 @@ from torch import Tensor
 from ep_layers.errors import EPError, InvalidInput
 from ep_layers.kernels.join import Join
 from ep_layers.plan import Dispatched, Plan
-from ep_layers.transport.header import FP8, POWER_OF_TWO, STAYS_FP8, Header
+from ep_layers.transport.header import FP8, IN_AUTOGRAD, POWER_OF_TWO, STAYS_FP8, Header
 from ep_layers.transport.memory import Capacity
 from ep_layers.transport.stats import TransferStats
 
@@ -123,6 +123,12 @@ class TransportPlan(Plan):
     transport: "Transport"
     request: Request  # of the dispatch that made it
 
+    @property
+    def gradient_encoding(self) -> int:
+        """How the backward pass of this plan's combine sends its rows."""
+        encoding = self.request.header.encoding
+        return encoding if encoding & IN_AUTOGRAD else 0
+
 
 def transport_plan(plan: Plan) -> TransportPlan:
     return plan  # type: ignore[return-value]
@@ -196,7 +202,8 @@ class Transport(abc.ABC, Generic[P]):
     ) -> Callable[[], Tensor]:
         """Send x [T, H] along a saved plan, giving [N, H] with zeros between the segments.
 
-        The spare rows are zero too, if the plan's request asks for that.
+        The spare rows are zero too, if the plan's request asks for that. The result goes through
+        `fp8.delivered`.
         """
 
     @abc.abstractmethod

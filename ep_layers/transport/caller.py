@@ -37,6 +37,7 @@ class CallSite(NamedTuple):
     caller: "Caller"
     options: tuple[tuple[str, object], ...]
     reader: Reader = Reader.ANY
+    encoding: int = 0  # in place of the Dispatcher's, unless it is 0
 
 
 class Place(NamedTuple):

@@ -95,14 +95,16 @@ class Connection:
         return request
 
     def request_on_plan(
-        self, operation: Operation, rows: torch.Tensor | None, flags: int
+        self, operation: Operation, rows: torch.Tensor | None, flags: int, encoding: int = 0
     ) -> Request:
         """For a transfer along a saved plan, of rows that need no checks."""
         hidden, dtype = (0, DTYPES[0]) if rows is None else (rows.shape[1], rows.dtype)
-        key = operation, hidden, dtype, flags
-        return self.requests.get(key) or self.remember(
-            key, Header(operation, hidden=hidden, dtype=DTYPES.index(dtype), flags=flags)
-        )
+        key = operation, hidden, dtype, flags, encoding
+        if request := self.requests.get(key):
+            return request
+        header = Header(operation, hidden=hidden, dtype=DTYPES.index(dtype), flags=flags)
+        header.encoding = encoding
+        return self.remember(key, header)
 
     def request_for_numbers(self, request: Request) -> Request:
         """The same dispatch, of one 32-bit word for each token."""

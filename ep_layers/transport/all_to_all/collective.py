@@ -127,9 +127,10 @@ class CollectiveTransport(MessageLender[CollectiveTables]):
     def _redispatch(
         self, request: Request, plan: MessagePlan, tables: CollectiveTables, x: Tensor
     ) -> Callable[[], Tensor]:
-        wire = fp8.to_wire(take_rows(x, tables.sent_tokens), request.header)
+        header = request.header
+        wire = fp8.to_wire(take_rows(x, tables.sent_tokens), header)
         (wait,) = self._communicator.send(RowMessage(wire, tables.sends, tables.receives))
-        return lambda: fp8.from_wire(wait(), request.header, tables.sources)[0]
+        return lambda: fp8.delivered(header, *fp8.from_wire(wait(), header, tables.sources))
 
     def _combine(
         self, request: Request, plan: MessagePlan, tables: CollectiveTables, inputs: CombineInputs

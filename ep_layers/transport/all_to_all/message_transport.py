@@ -143,7 +143,7 @@ class MessageTransport(Transport[MessagePlan[TablesT]]):
         def failed(_: int) -> Tensor:
             value = 0.0 if plan.tables is None else torch.nan  # a failed plan is all padding
             full = functools.partial(self._full, value)
-            return fp8.new_rows(request.header, plan.num_rows, full)[0]
+            return fp8.delivered(request.header, *fp8.new_rows(request.header, plan.num_rows, full))
 
         return self._operate(request, plan, send, failed, (x,), blocking)
 

@@ -237,7 +237,7 @@ class ForwardingTransport(MessageLender[_ForwardingTables]):
         with self._steps(_bytes_in_flight(header, tables.chunks)):
             _pipeline(map(start, tables.chunks, tables.plans))
             intranode.clear_padding(request, tables.segments, landing, plan.request.zeroes_tail)
-        return lambda: landing.rows
+        return lambda: fp8.delivered(header, landing.rows, landing.scales)
 
     def _combine(
         self, request: Request, plan: MessagePlan, tables: _ForwardingTables, inputs: CombineInputs

@@ -28,7 +28,7 @@ from ep_layers.kernels.launch_args import (
 )
 from ep_layers.plan import Dispatched, build
 from ep_layers.transport.base import Combined, DispatchInputs, Request, Transport, TransportPlan
-from ep_layers.transport.fp8 import new_rows
+from ep_layers.transport.fp8 import delivered, new_rows
 from ep_layers.transport.group.deadlock import LOST
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.hardware.topology import Gpu
@@ -137,12 +137,13 @@ class MappedTransport(Transport[PeerPlan]):
             args = launch_args.dispatch_args(
                 plan=plan.args, routing=None, x=tensors.hold(x), output=output
             )
+            rows = delivered(request.header, rows, scales)
             args = self._leading(args, launch, tensors, blocking)
             return self._led(args, self._channel.start(args, launch, tensors, rows, blocking))
         except torch.OutOfMemoryError as error:
             self._refuse_for_memory(request, error)
-        blank, _ = new_rows(request.header, plan.num_rows, self._channel.blanks.nans)
-        return lambda: blank
+        blank = new_rows(request.header, plan.num_rows, self._channel.blanks.nans)
+        return lambda: delivered(request.header, *blank)
 
     def combine(
         self,

@@ -104,7 +104,7 @@ class LendingTransport(NormalTransport, Lender):
             slots=tensors.hold(slots),
             bytes=slots.numel() // len(slots) * slots.element_size(),
             offset=0,
-            dtype=DTYPES.index(slots.dtype) if slots.is_floating_point() else 0,
+            dtype=DTYPES.index(slots.dtype) if slots.dtype in DTYPES else 0,
         )
 
     def _start_on(
