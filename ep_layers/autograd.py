@@ -20,6 +20,7 @@ from torch.autograd.function import FunctionCtx
 from ep_layers import _torch_internals as internals
 from ep_layers.errors import InvalidInput
 from ep_layers.plan import Dispatched, Plan, build, weight_dtype
+from ep_layers.transport import fp8
 from ep_layers.transport.base import (
     Combined,
     DispatchInputs,
@@ -31,6 +32,7 @@ from ep_layers.transport.base import (
 from ep_layers.transport.connection import Connection
 from ep_layers.transport.header import (
     DTYPES,
+    IN_AUTOGRAD,
     ROWS_NEED_GRAD,
     WEIGHTED,
     WEIGHTS_NEED_GRAD,
@@ -142,7 +144,7 @@ def redispatch(x: Tensor, plan: Plan) -> Callable[[], Tensor]:
     plan = transport_plan(plan)
     first = plan.request
     header = Header(Operation.COMBINE_BACKWARD, hidden=x.shape[1], dtype=DTYPES.index(x.dtype))
-    header.encoding = first.options.encoding
+    header.encoding = first.header.encoding
     began = first.stats.begin("redispatch.start")
     try:
         return plan.transport.redispatch(first.with_header(header), plan, x.detach(), False)
@@ -183,7 +185,8 @@ def combine_backward(connection: Connection, plan: Plan, grad: Tensor) -> Tensor
     """The gradient of the rows [N, H] from that of their sums [T, H]."""
     began = connection.stats.begin(_CombineBackward.name)
     try:
-        request = connection.request_on_plan(Operation.COMBINE_BACKWARD, grad, ROWS_NEED_GRAD)
+        flags, encoding = ROWS_NEED_GRAD, transport_plan(plan).gradient_encoding
+        request = connection.request_on_plan(Operation.COMBINE_BACKWARD, grad, flags, encoding)
         return connection.connected().redispatch(request, transport_plan(plan), grad, True)()
     finally:
         connection.stats.end(DISPATCH, began)
@@ -232,7 +235,10 @@ def _send_dispatch(
             inputs = DispatchInputs(x, topk_idx, _widened(weights, x))
         except RuntimeError as error:
             request = _without_memory(connection, request, error)
-    return transport.dispatch(request, inputs, blocking)
+    wait = transport.dispatch(request, inputs, blocking)
+    if request.header.encoding & IN_AUTOGRAD:
+        return lambda: fp8.behind_stand_in(request.header, wait())
+    return wait
 
 
 def _send_combine(
@@ -397,8 +403,8 @@ class _CombineBackward(_Backward):
     def start(self, grads: Gradients, blocking: bool) -> None:
         (grad,), transport = grads, self.connection.connected()
         assert grad is not None  # the engine has made zeros of a missing one
-        flags = self.header.flags
-        request = self.connection.request_on_plan(Operation.COMBINE_BACKWARD, grad, flags)
+        flags, encoding = self.header.flags, self.plan.gradient_encoding
+        request = self.connection.request_on_plan(Operation.COMBINE_BACKWARD, grad, flags, encoding)
         self._wait = transport.redispatch(request, self.plan, grad, blocking)
 
     def finish(self, ctx: _Context) -> Gradients:
