@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from ep_layers.training.optimizer import full_state_dict, prepare_optimizer
     from ep_layers.training.step import check
+    from ep_layers.training.weight_reuse import reuse_weight_casts
 
 __all__ = [
     "CapacityExceeded",
@@ -41,6 +42,7 @@ __all__ = [
     "init_experts",
     "prepare_ddp",
     "prepare_optimizer",
+    "reuse_weight_casts",
     "router_stats",
     "set_aux_loss_scale",
     "update_expert_bias",
@@ -60,6 +62,7 @@ _MODULES = {
     "training.model": ["init_experts", "router_stats", "set_aux_loss_scale", "use_dispatcher"],
     "training.optimizer": ["full_state_dict", "prepare_optimizer"],
     "training.step": ["check"],
+    "training.weight_reuse": ["reuse_weight_casts"],
 }
 
 

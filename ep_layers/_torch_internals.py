@@ -76,6 +76,10 @@ def all_forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_pre_hooks or module._backward_hooks)
+
+
 def own_parameters(module: nn.Module) -> MutableMapping[str, Tensor | None]:
     """Unlike setattr, this takes a tensor that is no Parameter."""
     return module._parameters  # type: ignore[return-value]

@@ -15,7 +15,9 @@ from ep_layers.modules import layer_checks, refusal
 from ep_layers.modules.experts import transformer_engine
 from ep_layers.modules.experts.custom import CustomExperts
 from ep_layers.modules.experts.experts import Experts
+from ep_layers.modules.experts.precision import check_precision
 from ep_layers.modules.experts.shared import SharedExpert
+from ep_layers.modules.experts.stored import StoredExperts
 from ep_layers.modules.layer_call import LayerCall
 from ep_layers.modules.layer_checks import Callback, LayerInputs
 from ep_layers.modules.lending.limits import check_redundant_experts
@@ -69,6 +71,12 @@ class EPMoELayer(nn.Module):
         fused: True uses the fused kernels or raises, False uses eager PyTorch, and None uses the
             kernels wherever they can run.
         expert_sms: The most SMs that the fused experts occupy. None means all that are free.
+        expert_precision: `"fp8_block128"` runs the experts' GEMMs on e4m3 values, with a scale for
+            each 128 channels of a row and each 128×128 block of a weight. Tokens and gradients are
+            then dispatched in FP8, whatever `quantization` is. H and I must be multiples of 128.
+            It cannot be used with `experts` or `linear_bias`. None computes in the tokens' dtype.
+        fp8_weights: Whether the experts' weights are stored in that format, for inference. They
+            then get no gradient. It needs `expert_precision`.
         recompute_dispatch: Whether backward dispatches `x` again, so that the rows `[N, H]` need
             not be kept. It cannot be used with `experts`.
         num_chunks: Sends a call's tokens in this many parts, each while another's experts run.
@@ -120,6 +128,8 @@ class EPMoELayer(nn.Module):
         experts: nn.Module | str | None = None,
         fused: bool | None = None,
         expert_sms: int | None = None,
+        expert_precision: str | None = None,
+        fp8_weights: bool = False,
         recompute_dispatch: bool = False,
         num_chunks: int = 1,
         redundant_experts: int = 0,
@@ -141,8 +151,12 @@ class EPMoELayer(nn.Module):
         if check_flag("shared_gate", shared_gate) and shared_ffn_hidden_size is None:
             raise InvalidInput("shared_gate needs a shared expert; set shared_ffn_hidden_size")
         layer_checks.require_experts(
-            experts, fused, expert_sms, recompute_dispatch, redundant_experts
+            experts, fused, expert_sms, recompute_dispatch, redundant_experts, expert_precision
         )
+        sizes = hidden_size, moe_ffn_hidden_size
+        precision = check_precision(expert_precision, *sizes, activation, linear_bias)
+        if check_flag("fp8_weights", fp8_weights) and precision is None:
+            raise InvalidInput("fp8_weights needs expert_precision; set it to 'fp8_block128'")
         layer_checks.require_dispatcher(dispatcher, dispatcher_options)
         layer_checks.require_router(router, top_k, renormalize, route_scale, num_groups, top_groups)
         config = RouterConfig(
@@ -181,9 +195,11 @@ class EPMoELayer(nn.Module):
         if isinstance(experts, nn.Module):
             self.experts = CustomExperts(experts, sharding)
         else:
-            kind = Experts if experts is None else transformer_engine.EngineExperts
-            sizes = hidden_size, moe_ffn_hidden_size
-            self.experts = kind(*sizes, sharding, fused=fused, num_sms=expert_sms, **common)
+            kind = StoredExperts if fp8_weights else Experts
+            kind = kind if experts is None else transformer_engine.EngineExperts
+            self.experts = kind(
+                *sizes, sharding, fused=fused, num_sms=expert_sms, precision=precision, **common
+            )
         self.shared_expert = None
         if shared_ffn_hidden_size is not None:
             width = check_size("shared_ffn_hidden_size", shared_ffn_hidden_size)
@@ -200,6 +216,8 @@ class EPMoELayer(nn.Module):
             "linear_bias": linear_bias,
             "shared_ffn_hidden_size": shared_ffn_hidden_size,
             "shared_gate": shared_gate,
+            "expert_precision": precision,
+            "fp8_weights": fp8_weights,
             "redundant_experts": self._num_slots,
             "router": "built in" if router is None else "of your own",
             "experts": "of your own" if isinstance(experts, nn.Module) else "built in",

@@ -22,7 +22,7 @@ from ep_layers.dispatcher import (
 from ep_layers.errors import EPError
 from ep_layers.kernels.experts.problem import MAX_GATHERED_ELEMENTS
 from ep_layers.modules import refusal, selective_checkpoint
-from ep_layers.modules.experts import gather, routed
+from ep_layers.modules.experts import gather, precision, routed, stand_ins
 from ep_layers.modules.experts.base import GroupedExperts
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
 from ep_layers.modules.experts.recompute import run_without_keeping_rows
@@ -86,7 +86,9 @@ class LayerCall:
         redundant_experts: int = 0,
     ) -> None:
         if isinstance(experts, GroupedExperts):
-            site = CallSite(site.caller, site.options, Reader.OWN_EXPERTS)
+            casts = experts.precision is not None and experts_forward is None
+            encoding = precision.ENCODING if casts else 0
+            site = CallSite(site.caller, site.options, Reader.OWN_EXPERTS, encoding)
         self._lending = None
         if redundant_experts and dispatcher.num_ranks > 1 and dispatcher.mode == "normal":
             site = site._replace(options=(*site.options, ("redundant_experts", redundant_experts)))
@@ -204,14 +206,20 @@ class LayerCall:
 
     def dispatch_apart(self, tokens: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Dispatched:
         self._returns_early = False
+        self._handover = stand_ins.Handover() if self._site.encoding else None
         self._chunks = [Chunk(tokens, topk_idx, topk_weights)]
         self._dispatch(self._chunks[0], overlap=False)
         return self._dispatches.pop()()
 
     def compute_apart(self, got: Dispatched) -> Tensor:
-        return self._compute(got, self._chunks.pop().tokens, None).rows
+        if self._handover is not None:
+            stand_ins.read_on_this_stream(got.tokens)
+        rows = self._compute(got, self._chunks.pop().tokens, None).rows
+        return rows if self._handover is None else self._handover.from_experts(rows)
 
     def combine_apart(self, rows: Tensor, plan: Plan) -> Tensor:
+        if self._handover is not None:
+            rows = self._handover.to_combine(rows)
         self._combine(ExpertOutput(rows, plan, None), overlap=False)
         return self.finish()
 
@@ -314,6 +322,8 @@ class LayerCall:
         forward, loan = self._experts_forward, self._lending and self._lending.take()
         if loan:
             forward = functools.partial(forward, loan=loan)
+        if self._site.encoding and stand_ins.is_watched(self._experts):
+            forward = functools.partial(stand_ins.run_widened, forward)
         self._loads.append(got.tokens_per_expert)
         recomputes = self._recompute_dispatch and torch.is_grad_enabled() and not self._gathers
         if self._returns_early:

@@ -79,6 +79,7 @@ def require_experts(
     expert_sms: int | None,
     recompute_dispatch: bool,
     redundant_experts: int,
+    expert_precision: str | None,
 ) -> None:
     if fused is not None:
         check_flag("fused", fused)
@@ -96,6 +97,7 @@ def require_experts(
         ("expert_sms", expert_sms),
         ("recompute_dispatch", recompute_dispatch),
         ("redundant_experts", redundant_experts),
+        ("expert_precision", expert_precision),
     ):
         if value:
             raise InvalidInput(f"{name} is for the layer's own experts; leave it or experts= out")
@@ -140,6 +142,8 @@ def require_same_experts(dispatcher: object, sharding: ExpertSharding) -> None:
 def sample_weight(router: nn.Module, experts: nn.Module, gathered: Gathered | None) -> Tensor:
     """A tensor on the device and of the dtype that x must have. Built-in parts decide first."""
     weight: Tensor | None = getattr(experts, "down_proj", None)
+    if weight is not None and weight.dtype not in FLOAT_DTYPES:  # it is stored in FP8
+        weight = None
     if weight is None and (weight := getattr(router, "weight", None)) is None:
         parameters = itertools.chain(experts.parameters(), router.parameters())
         if (weight := next((p for p in parameters if p.dtype in FLOAT_DTYPES), None)) is None:

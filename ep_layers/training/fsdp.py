@@ -22,6 +22,7 @@ from ep_layers import _torch_internals as internals
 from ep_layers.errors import InvalidInput
 from ep_layers.modules import partial_saves
 from ep_layers.modules.experts.routed import Routed
+from ep_layers.modules.experts.stored import StoredExperts
 from ep_layers.modules.layer import EPMoELayer
 from ep_layers.modules.registry import Gathered, live_layers
 from ep_layers.modules.sharding import ExpertModule, ExpertSharding, experts_of, ranks_of
@@ -167,6 +168,8 @@ def _holds(mesh: DeviceMesh, ranks: list[int]) -> bool:
 
 
 def _require_shardable(experts: ExpertModule, options: dict[str, Any]) -> None:
+    if isinstance(experts, StoredExperts):
+        raise InvalidInput("experts with fp8_weights cannot be sharded; build the layer without it")
     if experts.sharding.group is None:
         return
     if type(count := options.get("reshard_after_forward")) is int:

@@ -56,9 +56,19 @@ def full_state_dict(state: State) -> State:
         The same structure, in which every DTensor is a whole tensor on the CPU. It loads at any
         expert-parallel size.
     """
-    return internals.tree_map(
-        lambda part: part.full_tensor().cpu() if is_dtensor(part) else part, state
+    return internals.tree_map(_whole_on_host, state)
+
+
+def _whole_on_host(part: object) -> object:
+    if not is_dtensor(part):
+        return part
+    if part.dtype.itemsize > 1:
+        return part.full_tensor().cpu()
+    as_bytes = part.to_local().view(torch.uint8)  # gloo carries no FP8
+    split = part.from_local(
+        as_bytes, part.device_mesh, part.placements, shape=part.shape, stride=part.stride()
     )
+    return split.full_tensor().cpu().view(part.dtype)
 
 
 def as_saved(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:

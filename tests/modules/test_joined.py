@@ -15,28 +15,14 @@ import ep_layers as ep
 from ep_layers.dispatcher import connection_of
 from ep_layers.kernels.experts.problem import Gemm
 from ep_layers.modules.experts import fused
-from ep_layers.modules.experts.base import GroupedExperts
 from ep_layers.modules.experts.eager import EagerSegments
 from ep_layers.modules.experts.operands import Source
-from ep_layers.transport.base import Transport
 from tests.backends import on, on_ranks
 from tests.modules.cases import Case, Trial, poison
 from tests.modules.experts.problems import launches
+from tests.modules.joining import joined
 
 SMALL = Case(tokens=(16, 0, 5), local_experts=3)
-
-
-@contextlib.contextmanager
-def joined(env):
-    """Gives a mock that has seen each call which took that way."""
-    with contextlib.ExitStack() as stack:
-        if env.device.type == "cpu":
-            stack.enter_context(mock.patch.object(Transport, "can_join", True))
-            stack.enter_context(mock.patch.object(GroupedExperts, "can_join", lambda *_: True))
-        elif torch.cuda.get_device_capability()[0] != 9:
-            pytest.skip("only Hopper's GEMMs follow the transfers")
-        run = fused._run_between_transfers
-        yield stack.enter_context(mock.patch.object(fused, run.__name__, side_effect=run))
 
 
 def apart(x):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ep_layers.modules.experts.matrices import Matrices
+from ep_layers.modules.experts.weight_casts import CallCasts
 
 
 class ChunkWeights:
@@ -16,7 +17,8 @@ class ChunkWeights:
 
     def __init__(self, num_chunks: int) -> None:
         self.matrices: Matrices | None = None
-        self._chunks_left = num_chunks
+        self.casts: CallCasts | None = None
+        self.num_chunks = self._chunks_left = num_chunks
 
     def begin_chunk(self) -> tuple[str, ...]:
         """The names of the matrices that this chunk must pass on."""

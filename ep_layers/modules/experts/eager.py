@@ -40,7 +40,7 @@ class EagerSegments:
         counts = got.tokens_per_expert_cpu
         may_group = not is_scattered or counts is None
         self._gemm = library_gemm(got.tokens, width, got.offsets, counts, may_group)
-        self.offsets, self._activation = got.offsets, activation
+        self.offsets, self.num_rows, self._activation = got.offsets, len(got.tokens), activation
 
     def up(
         self,

@@ -8,30 +8,30 @@ a few more steps in the sum of the projection's GEMM.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ep_layers import autograd
-from ep_layers.dispatcher import connection_of
 from ep_layers.errors import InvalidInput
-from ep_layers.kernels.experts.problem import MAX_ROWS, Thin
+from ep_layers.kernels.experts.problem import Thin
 from ep_layers.kernels.experts.segments import Rows, Segments
 from ep_layers.kernels.join import Join
-from ep_layers.modules.experts.eager import EagerSegments, Redispatch, transport_of
+from ep_layers.modules.experts.eager import EagerSegments, Redispatch
+from ep_layers.modules.experts.fp8_gemms import Fp8Gemms, Fp8Source
 from ep_layers.modules.experts.gather import Gathered
-from ep_layers.modules.experts.grouped_gemm import ALIGNMENT, clear_spare_rows
+from ep_layers.modules.experts.gemms import Gemms, Saved
+from ep_layers.modules.experts.grouped_gemm import ALIGNMENT
 from ep_layers.modules.experts.kernel_choice import kernels_for
 from ep_layers.modules.experts.loan import Loan
-from ep_layers.modules.experts.matrices import Matrices, Outline, shape_of, tensors_of
+from ep_layers.modules.experts.matrices import Matrices, Outline, tensors_of
 from ep_layers.modules.experts.operands import Choices, Operands, Source
 from ep_layers.modules.experts.routed import Incoming, Routed, deliver, placeholder
 from ep_layers.modules.experts.weight_grads import WeightGrads
 from ep_layers.plan import Dispatched
 from ep_layers.transport.base import transport_plan
-from ep_layers.transport.connection import Connection
 from ep_layers.transport.peer.inflight import packed
 
 
@@ -46,26 +46,24 @@ def run_experts(
     """The output, and the matrices to pass on."""
     if isinstance(got, Routed):
         return (_run_between_transfers(got, matrices, choices, loan),)
-    gathers = got if isinstance(got, Gathered) else None
     inputs = got.tokens, got.weights, *matrices.flat()
     tracked = _is_tracked(inputs)
     # The GPU is idle after a dispatch that waited, so all that can comes after the launches.
-    source = Source(got.offsets.shape[0], choices, loan)
-    gemms = _FusedGemms(got, matrices, choices, source)
-    weights = got.weights if gathers is None else gathers.row_weights
+    new_source, new_gemms = _WIDE if choices.casts is None else _FP8
+    source = new_source(got.offsets.shape[0], choices, loan)
+    gemms = new_gemms(got, matrices, choices, source)
     with torch.no_grad():
         use = source.operands(matrices, got.tokens)
-        row_index = None if gathers is None else gathers.row_index
-        hidden, saved = gemms.up(Rows(source.pack(got.tokens), row_index), weights, use, tracked)
+        hidden, saved = gemms.up(got, use, tracked)
         out = gemms.down(hidden, saved, use)
     del hidden, use
-    if gathers is not None:
+    if isinstance(got, Gathered):
         gemms.counts = transport_plan(got.plan).transport.confirm(got)
-        out = gathers.dispatcher.combine(out, got.plan)
+        out = got.dispatcher.combine(out, got.plan)
     if not tracked:
         return (out,)
-    if redispatch is None and _needs_rows(matrices):
-        saved = saved._replace(rows=got.tokens)
+    if redispatch is not None or not _needs_rows(matrices):
+        saved = saved.with_rows(None)
     return _Fused.apply((gemms, redispatch, out, saved, matrices, passes_on), *inputs)
 
 
@@ -75,7 +73,8 @@ def _run_between_transfers(
     """The sums [T, H]. The node is recorded as soon as all that it saves exists, since that is
     where a checkpoint's recompute stops."""
     connection, x = routed.connection, routed.tokens
-    transport, source = connection.connected(), Source(routed.num_segments, choices, loan)
+    new_source, new_gemms = _WIDE if choices.casts is None else _FP8
+    transport, source = connection.connected(), new_source(routed.num_segments, choices, loan)
     with torch.no_grad():
         use = source.operands(matrices, x)
     join = transport.new_join(connection.options)
@@ -83,14 +82,14 @@ def _run_between_transfers(
         got = routed.dispatch(x, routed.weights)
         inputs = got.tokens, got.weights, *matrices.flat()
         tracked = _is_tracked(inputs)
-        gemms = _FusedGemms(got, matrices, choices, source, join)
+        gemms = new_gemms(got, matrices, choices, source, join)
         with torch.no_grad():
-            hidden, saved = gemms.up(Rows(source.pack(got.tokens)), got.weights, use, tracked, join)
+            hidden, saved = gemms.up(got, use, tracked, join)
     gemms.combines_on, gemms.resends = connection, routed.recomputes
     if tracked:
-        rows = x.detach() if routed.recomputes else got.tokens if _needs_rows(matrices) else None
-        call = gemms, None, placeholder(x), saved._replace(rows=rows), matrices, ()
-        (stand_in,) = _Fused.apply(call, *inputs)
+        if routed.recomputes or not _needs_rows(matrices):
+            saved = saved.with_rows(x.detach() if routed.recomputes else None)
+        (stand_in,) = _Fused.apply((gemms, None, placeholder(x), saved, matrices, ()), *inputs)
     with torch.no_grad():
         out = gemms.down(hidden, saved, use, join)
     with transport.joining(join):
@@ -106,73 +105,43 @@ def _needs_rows(matrices: Matrices) -> bool:
     return any(t is not None and t.requires_grad for t in (*tensors_of(matrices.up), matrices.up_a))
 
 
-class _Saved(NamedTuple):
-    rows: Tensor | None
-    row_index: Tensor | None
-    pre: Tensor | None
-    thin_up: Tensor | None  # rows × up_aᵀ
-    thin_down: Tensor | None  # hidden × down_aᵀ
-    weights: Tensor
+class _WideGemms(Gemms[Segments | EagerSegments]):
+    """In the rows' own dtype."""
 
+    def _unfused(self, got: Dispatched, width: int, choices: Choices) -> EagerSegments:
+        return EagerSegments(got, width, choices.activation, choices.is_scattered)
 
-class _FusedGemms:
-    """The GEMMs of one call. It holds no rows."""
-
-    combines_on: Connection | None = None  # the node's output is then the sums
-    resends: bool = False  # it has then saved the tokens, in place of the rows
-
-    def __init__(
+    def _fused(
         self,
-        got: Dispatched,
-        matrices: Matrices,
+        offsets: Tensor,
+        num_rows: int,
+        rows_per_expert: float,
         choices: Choices,
-        source: Source,
-        join: Join | None = None,
-    ) -> None:
-        activation, fuses, is_scattered, num_sms = choices
-        self.counts, self.plan, self.source = got.tokens_per_expert_cpu, got.plan, source
-        self.transport, self.has_all_sms = transport_of(got), num_sms is None
-        self.connection = connection_of(got.dispatcher) if isinstance(got, Gathered) else None
-        num_rows = expected = got.plan.num_rows if self.connection else got.tokens.shape[0]
-        fuses = fuses and num_rows <= MAX_ROWS  # for `Routed` tokens, N is known only now
-        self.overlap = None
-        # An eager GEMM may fail for lack of memory, which is best found before the transfer. But a
-        # loan's transfers follow that one, on all ranks alike.
-        if isinstance(got, autograd.Returnable) and (fuses or source.loan is not None):
-            self.overlap = got.overlap_backward
-        self.segments: Segments | EagerSegments
-        if not fuses:
-            width = tensors_of(matrices.down)[0].shape[-1]
-            self.segments = EagerSegments(got, width, activation, is_scattered)
-            return
+        counter: Tensor | None,
+    ) -> Segments:
+        activation, kernels = choices.activation, kernels_for(offsets.device, rows_per_expert)
         assert isinstance(activation, str)
-        if self.counts is None and got.plan.num_tokens:
-            # N is then only a bound. A rank receives about as many rows as it sends.
-            expected = min(num_rows, got.plan.num_tokens * got.plan.top_k)
-        offsets, per_expert = got.offsets.contiguous(), expected / shape_of(matrices.down)[0]
-        kernels = kernels_for(got.tokens.device, per_expert)
-        counter = None if join is None else join.counter()
-        self.segments = Segments(
-            kernels, offsets, num_rows, per_expert, num_sms, activation, counter
+        return Segments(
+            kernels, offsets, num_rows, rows_per_expert, choices.num_sms, activation, counter
         )
 
     def up(
-        self, rows: Rows, weights: Tensor, use: Operands, keep_pre: bool, join: Join | None = None
-    ) -> tuple[Tensor, _Saved]:
-        """The weighted hidden rows, and all that backward needs but the rows."""
+        self, got: Dispatched, use: Operands, keep_pre: bool, join: Join | None = None
+    ) -> tuple[Tensor, Saved]:
+        weights, row_index = got.weights, None
+        if isinstance(got, Gathered):
+            weights, row_index = got.row_weights, got.row_index
         segments, scales, thin = self.segments, self.source.pack(weights), None
+        rows = Rows(self.source.pack(got.tokens), row_index)
         if use.up_a is not None and use.up_b is not None:
             thin = Thin(segments.down(rows, use.up_a, None, scales), use.up_b)
         hidden, pre = segments.up(rows, use.up, use.up_bias, scales, keep_pre, thin, join)
         thin_down = (
             None if use.down_a is None else segments.down(Rows(hidden), use.down_a, None, scales)
         )
-        return hidden, _Saved(None, rows.row_index, pre, thin and thin.rows, thin_down, weights)
+        return hidden, Saved(pre, weights, row_index, thin and thin.rows, thin_down, got.tokens)
 
-    def down(
-        self, hidden: Tensor, saved: _Saved, use: Operands, join: Join | None = None
-    ) -> Tensor:
-        """The weighted output rows."""
+    def down(self, hidden: Tensor, saved: Saved, use: Operands, join: Join | None = None) -> Tensor:
         scales, thin = self.source.pack(saved.weights), None
         if saved.thin_down is not None and use.down_b is not None:
             thin = Thin(saved.thin_down, use.down_b)
@@ -181,12 +150,11 @@ class _FusedGemms:
     def backward(
         self,
         incoming: Incoming,
-        saved: _Saved,
+        saved: Saved,
         matrices: Matrices,
         needs: dict[str, bool],
         grads: WeightGrads,
     ) -> autograd.Gradients:
-        """The gradients of the rows and the route weights. The others go to `grads`."""
         segments, pack, grad_thin = self.segments, self.source.pack, None
         use = self.source.operands(matrices, incoming.grad)
         with incoming.rows_gradient() as (grad_out, join):
@@ -199,12 +167,7 @@ class _FusedGemms:
             grad_weights,
         )
         del use
-        if self.connection is not None and (needs["rows"] or needs["weights"]):
-            by_row = autograd.dispatch_backward(self.connection, self.plan, *by_row)
-        elif torch.is_anomaly_enabled():
-            for grad in by_row:
-                if grad is not None:
-                    clear_spare_rows(grad, segments.offsets)
+        by_row = self._for_inputs(by_row)
         rows = saved.rows if hook is None else hook()
         for name, left in ("up", grad_pre), ("up_a", grad_thin and Rows(grad_thin.rows)):
             if needs[name]:
@@ -215,16 +178,10 @@ class _FusedGemms:
             grads.multiply("up_b", grad_pre, Rows(pack(saved.thin_up)))
         return by_row
 
-    def fail(self, error: RuntimeError) -> None:
-        """Let the next transfer tell all ranks, if there was no memory. Any other is raised."""
-        if self.transport is None:
-            raise error
-        self.transport.fail_next(error)
-
     def _down_backward(
         self,
         grad_out: Tensor,
-        saved: _Saved,
+        saved: Saved,
         use: Operands,
         needs: dict[str, bool],
         grads: WeightGrads,
@@ -266,6 +223,10 @@ class _FusedGemms:
         return out[..., 0].contiguous()
 
 
+_WIDE: tuple[type[Source], type[Gemms[Any]]] = Source, _WideGemms
+_FP8: tuple[type[Source], type[Gemms[Any]]] = Fp8Source, Fp8Gemms
+
+
 def _layouts(tensors: tuple[Tensor | None, ...]) -> list[object]:
     return [(t.dtype, t.device, t.shape) for t in tensors if t is not None]
 
@@ -276,7 +237,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: tuple[_FusedGemms, Redispatch | None, Tensor, _Saved, Matrices, tuple[str, ...]],
+        call: tuple[Gemms[Any], Redispatch | None, Tensor, Saved, Matrices, tuple[str, ...]],
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.gemms, ctx.redispatch, out, saved, matrices, ctx.passes_on = call
@@ -288,7 +249,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     @autograd.first_derivative_only
     def backward(ctx: Any, grad: Tensor, *totals: Tensor) -> tuple[Tensor | None, ...]:
-        gemms: _FusedGemms = ctx.gemms
+        gemms: Gemms[Any] = ctx.gemms
         outline: Outline = ctx.outline
         _, needs_rows, needs_weights, *others = ctx.needs_input_grad
         needs = {name: any(others[place]) for name, place in outline.places.items()}
@@ -299,7 +260,7 @@ class _Fused(torch.autograd.Function):
                 "the experts' parameters or their input have changed dtype, device or shape since "
                 "the forward pass; run backward first"
             )
-        saved = _Saved(*tensors[: len(_Saved._fields)])
+        saved = Saved(*tensors[: len(Saved._fields)])
         matrices = outline.fill(tensors[len(saved) :])
         grads = WeightGrads(
             gemms.segments,
@@ -312,7 +273,8 @@ class _Fused(torch.autograd.Function):
         )
         redispatch = ctx.redispatch
         if gemms.resends:
-            redispatch = functools.partial(autograd.redispatch, tensors[0], gemms.plan)
+            assert saved.rows is not None
+            redispatch = functools.partial(autograd.redispatch, saved.rows, gemms.plan)
         incoming = Incoming(grad, gemms.plan, gemms.combines_on, redispatch)
         by_row: autograd.Gradients = None, None
         try:

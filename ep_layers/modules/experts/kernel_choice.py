@@ -46,6 +46,26 @@ def unsupported_reason(rows: Tensor, width: int, num_rows: int, required: bool) 
     return None if runs_hopper_kernels(rows.device) else _unsupported_triton()
 
 
+def unsupported_in_fp8(rows: Tensor, width: int, num_rows: int) -> str | None:
+    """As `unsupported_reason`, for the FP8 kernels."""
+    if capability(rows.device) != 9:
+        return f"the rows are on {rows.device}, which is not a GPU of compute capability 9"
+    if not runs_hopper_kernels(rows.device):
+        return "TMA is switched off" if _has_extension() else "the CUDA extension is missing"
+    if rows.dtype != torch.bfloat16:
+        return f"the rows are {rows.dtype}, not torch.bfloat16"
+    return unsupported_reason(rows, width, num_rows, required=True)
+
+
+@functools.cache
+def note_emulation(reason: str) -> None:
+    _log.warning(
+        "the experts' FP8 arithmetic is emulated, which is slower than leaving expert_precision "
+        "unset, because %s",
+        reason,
+    )
+
+
 def kernels_for(device: torch.device, rows_per_expert: float) -> Kernels:
     # Where most experts get no row, Hopper's wide tiles would be too few to occupy the GPU.
     if runs_hopper_kernels(device) and (rows_per_expert >= 1 or _unsupported_triton()):

@@ -1,6 +1,6 @@
 """The tensors that the built-in experts compute with, whoever owns them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_layers.errors import InvalidInput
+from ep_layers.kernels.experts.fp8 import BLOCK
 from ep_layers.kernels.experts.stack import Stack
 from ep_layers.modules.experts.grouped_gemm import ALIGNMENT
 
@@ -36,7 +37,8 @@ def tensors_of(field: Tensor | Parts) -> Sequence[Tensor]:
 class Matrices(NamedTuple):
     """P is 2I with a gate, whose rows come first, and I without.
 
-    A projection W with an adapter (LoRA) of rank r maps x to x Wᵀ + (x aᵀ) bᵀ.
+    A projection W with an adapter (LoRA) of rank r maps x to x Wᵀ + (x aᵀ) bᵀ. One with scales
+    is stored in e4m3, and each 128×128 block stands for its product with a scale.
     """
 
     up: Tensor | Parts  # [E/R, P, H]
@@ -47,6 +49,8 @@ class Matrices(NamedTuple):
     up_b: Tensor | None = None  # [E/R, P, r]
     down_a: Tensor | None = None  # [E/R, r, I]
     down_b: Tensor | None = None  # [E/R, H, r]
+    up_scales: Tensor | None = None  # [E/R, P/128, H/128] float32
+    down_scales: Tensor | None = None  # [E/R, H/128, I/128] float32
 
     def flat(self) -> tuple[Tensor | None, ...]:
         """The small fields, and then every tensor of `up` and of `down`."""
@@ -54,6 +58,8 @@ class Matrices(NamedTuple):
 
     def for_rows(self, dtype: torch.dtype) -> "Matrices":
         """In `dtype`, and with the adapters' ranks padded as the GEMMs need them."""
+        if self.up_scales is not None or self.down_scales is not None:
+            return self
 
         def cast(tensor: Tensor) -> Tensor:
             return tensor if tensor.dtype == dtype else tensor.to(dtype)
@@ -116,12 +122,19 @@ def shape_of(field: Tensor | Parts) -> torch.Size:
     return Stack(field.tensors).shape if isinstance(field, Parts) else field.shape
 
 
-def require_fit(matrices: Matrices, rows: Tensor, count: int, units_per_width: int | None) -> None:
+def require_fit(
+    matrices: Matrices,
+    rows: Tensor,
+    count: int,
+    units_per_width: int | None,
+    dtypes: Mapping[str, torch.dtype] | None = None,
+) -> None:
     """The kernels take bare addresses, so they would read out of bounds rather than fail.
 
     Args:
         count: The experts that there must be.
         units_per_width: P / I, or None if only the activation knows.
+        dtypes: Of the fields that must have another than the rows'.
     """
     hidden_size, device = rows.shape[1], rows.device
     width = tensors_of(matrices.down)[0].shape[-1]
@@ -131,23 +144,30 @@ def require_fit(matrices: Matrices, rows: Tensor, count: int, units_per_width: i
     shapes = (
         *((units, hidden_size), (hidden_size, width), (units,), (hidden_size,)),
         *((up_rank, hidden_size), (units, up_rank), (down_rank, width), (hidden_size, down_rank)),
+        *((units // BLOCK, hidden_size // BLOCK), (hidden_size // BLOCK, width // BLOCK)),
     )
     for name, field, shape in zip(Matrices._fields, matrices, shapes, strict=True):
         if field is None:
             continue
         parts, wanted = tensors_of(field), (count, *shape)
+        dtype = rows.dtype if dtypes is None else dtypes.get(name, rows.dtype)
         for part in parts:
             is_odd = part is not field and shape not in (part.shape, part.shape[1:])
-            if is_odd or part.device != device or part.dtype != rows.dtype:
-                raise _misfit(name, part.shape, part, wanted, rows)
+            if is_odd or part.device != device or part.dtype != dtype:
+                raise _misfit(name, part.shape, part, wanted, dtype, device)
         if (whole := shape_of(field)) != wanted:
-            raise _misfit(name, whole, parts[0], wanted, rows)
+            raise _misfit(name, whole, parts[0], wanted, dtype, device)
 
 
 def _misfit(
-    name: str, shape: Sequence[int], part: Tensor, wanted: Sequence[int], rows: Tensor
+    name: str,
+    shape: Sequence[int],
+    part: Tensor,
+    wanted: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> InvalidInput:
     return InvalidInput(
         f"the experts' {name} projection is {list(shape)} in {part.dtype} on {part.device}, but "
-        f"their rows need {list(wanted)} in {rows.dtype} on {rows.device}"
+        f"their rows need {list(wanted)} in {dtype} on {device}"
     )

@@ -10,6 +10,7 @@ from ep_layers.kernels.experts.stack import Stack
 from ep_layers.modules.experts.activations import Activation, is_gated
 from ep_layers.modules.experts.loan import Loan
 from ep_layers.modules.experts.matrices import Matrices, Parts, require_fit, shape_of, tensors_of
+from ep_layers.modules.experts.weight_casts import CallCasts
 from ep_layers.transport.peer.inflight import packed
 
 
@@ -18,6 +19,7 @@ class Choices(NamedTuple):
     fuses: bool  # there must then be no `unsupported_reason`
     is_scattered: bool  # a projection is in `Parts`, or has a loan's slots after it
     num_sms: int | None
+    casts: CallCasts | None  # None unless the GEMMs are in FP8
 
 
 class Operands(NamedTuple):
@@ -44,13 +46,13 @@ class Source:
 
     def operands(self, own: Matrices, rows: Tensor) -> Operands:
         """With a loan, this borrows its slots. Only the small fields are copied to join them."""
-        pack, fields = self.pack, list(own)
+        pack, fields = self.pack, list(own[: len(Operands._fields)])
         num_own = self._num_segments if self.loan is None else shape_of(own.down)[0]
         require_fit(own, rows, num_own, self._units_per_width)
         if self.loan is not None:
             slots = self.loan.borrow(own)
             require_fit(slots, rows, self._num_segments - num_own, self._units_per_width)
-            for i, (field, more) in enumerate(zip(own, slots, strict=True)):
+            for i, (field, more) in enumerate(zip(fields, slots, strict=False)):
                 if field is not None:
                     parts = [*tensors_of(field), *tensors_of(more)]  # type: ignore[arg-type]
                     fields[i] = Parts(parts) if i < 2 else torch.cat(parts)

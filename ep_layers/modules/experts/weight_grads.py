@@ -2,19 +2,24 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ep_layers.errors import InvalidInput
+from ep_layers.kernels.experts.fp8 import Fp8Factor, Fp8Rows, Fp8Segments
 from ep_layers.kernels.experts.segments import Rows, Segments
 from ep_layers.kernels.experts.stack import Stack
 from ep_layers.modules.experts.eager import EagerSegments
+from ep_layers.modules.experts.emulated import EmulatedSegments
 from ep_layers.modules.experts.grouped_gemm import write_product
 from ep_layers.modules.experts.loan import GradPair, Loan
 from ep_layers.modules.experts.matrices import SMALL_FIELDS, Matrices, Parts, shape_of, tensors_of
 from ep_layers.transport.peer.inflight import packed
+
+AnySegments = Segments | EagerSegments | Fp8Segments | EmulatedSegments
+Factor = Rows | Fp8Rows | Fp8Factor
 
 _LONG_SEGMENT = 4096
 _RESULTS_AT_A_TIME = 2**22  # about as many as a whole GPU's accumulators hold
@@ -22,8 +27,8 @@ _RESULTS_AT_A_TIME = 2**22  # about as many as a whole GPU's accumulators hold
 
 class _Job(NamedTuple):
     name: str
-    left: Rows
-    right: Rows
+    left: Any  # factors of the kind that the segments take
+    right: Any
     out: Tensor | Stack | None  # None: the GEMM makes its own
     adds: bool
     first_segment: int = 0
@@ -40,7 +45,7 @@ class WeightGrads:
 
     def __init__(
         self,
-        segments: Segments | EagerSegments,
+        segments: AnySegments,
         matrices: Matrices,
         totals: dict[str, Tensor],
         loan: Loan | None,
@@ -61,7 +66,7 @@ class WeightGrads:
     def is_pending(self) -> bool:
         return bool(self._jobs) or self._loan is not None
 
-    def multiply(self, name: str, left: Rows, right: Rows) -> None:
+    def multiply(self, name: str, left: Factor, right: Factor) -> None:
         """A field's gradient is leftᵀ × right over each segment."""
         field = getattr(self._matrices, name)
         out: Tensor | Stack | None
@@ -70,8 +75,11 @@ class WeightGrads:
             out = _checked(name, field.grads.buffers(), field.tensors)
         elif name in self._totals:
             out = packed(self._totals[name])
-        else:
+        elif isinstance(self._segments, Segments | EagerSegments):
+            assert isinstance(left, Rows) and isinstance(right, Rows)
             out, adds = self._segments.new_weight_grad(left, right, self._num_own), False
+        else:
+            out, adds = self._new_grad(shape_of(field), tensors_of(field)[0].dtype), False
         job = _Job(name, left, right, out, adds)
         if not self._defers:
             self._results[name] = self._run(job)
@@ -80,8 +88,7 @@ class WeightGrads:
         if self._loan is not None:
             assert out is not None
             shape = len(self._segments.offsets) - self._num_own, *out.shape[1:]
-            new = left.values.new_empty if left.values.shape[0] else left.values.new_zeros
-            slots = self._slots[name] = new(shape, dtype=out.dtype)
+            slots = self._slots[name] = self._new_grad(shape, out.dtype)
             self._jobs.append(_Job(name, left, right, slots, False, self._num_own))
 
     def put(self, name: str, grad: Tensor) -> None:
@@ -121,6 +128,11 @@ class WeightGrads:
                 grads += [None] * len(tensors_of(field))
         return grads
 
+    def _new_grad(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """With no rows, no kernel writes it."""
+        like = self._segments.offsets
+        return (like.new_empty if self._segments.num_rows else like.new_zeros)(shape, dtype=dtype)
+
     def _run_jobs(self, names: Sequence[str]) -> list[GradPair]:
         """Complete these fields' gradients, and return those that a loan must repay."""
         for job in self._jobs:
@@ -135,6 +147,8 @@ class WeightGrads:
         if isinstance(segments, EagerSegments):
             return segments.weight_grad(left, right, out, adds, first)
         assert out is not None
+        if not isinstance(segments, Segments):
+            return segments.weight_grad(left, right, out, adds, first)
         # One block sums a whole tile. A segment so long that one of its tiles outlasts a block's
         # even share of all the work goes to cuBLAS, which splits the sum.
         size = left.values.shape[1] * right.values.shape[1]

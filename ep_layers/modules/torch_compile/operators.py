@@ -13,6 +13,7 @@ from ep_layers import _torch_internals as internals
 from ep_layers.errors import InvalidInput
 from ep_layers.modules import layer_checks, refusal
 from ep_layers.modules.experts.experts import Experts
+from ep_layers.modules.experts.stored import StoredExperts
 from ep_layers.modules.layer_checks import Callback, LayerInputs
 from ep_layers.modules.registry import CompileHandle, ParameterHook, compile_handles, mark_stand_in
 from ep_layers.modules.router.custom import CustomRouter
@@ -29,7 +30,8 @@ def forward(layer: "EPMoELayer", handle: Tensor, arguments: LayerInputs) -> Tens
     callbacks = [callback for callback in (on_dispatch, on_combine) if callback is not None]
     if not _fits_operator(layer, [x, *given], callbacks):
         return torch.compiler.disable(_eager)(handle, arguments)
-    weight, routed = cast(Experts, layer.experts).down_proj, topk_weights is not None
+    weight = layer_checks.sample_weight(layer.router, layer.experts, None)
+    routed = topk_weights is not None
     inputs = [*_used_parameters(layer, routed).values(), x]
     if topk_weights is not None:
         inputs.append(topk_weights)
@@ -57,7 +59,8 @@ def forward(layer: "EPMoELayer", handle: Tensor, arguments: LayerInputs) -> Tens
 
 def _fits_operator(layer: "EPMoELayer", tensors: list[Tensor], callbacks: list[Callback]) -> bool:
     """A user's modules and hooks may use tensors that the operator would give no gradient."""
-    if type(layer.experts) is not Experts or layer.experts.down_proj.is_meta:
+    experts = cast(Experts, layer.experts)
+    if type(experts) not in (Experts, StoredExperts) or experts.down_proj.is_meta:
         return False
     for part in layer.modules():
         if isinstance(part, CustomRouter):

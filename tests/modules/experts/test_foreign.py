@@ -62,7 +62,7 @@ def test_a_layers_call_takes_foreign_experts():
 def test_a_loan_is_repaid_twice_after_a_failure(method):
     problem, transport = Foreign(*SMALL, slots=2, spare=1, **ON_CPU), mock.Mock()
     with (
-        mock.patch("ep_layers.modules.experts.fused.transport_of", return_value=transport),
+        mock.patch("ep_layers.modules.experts.gemms.transport_of", return_value=transport),
         mock.patch.object(grouped_gemm, "_waiting_is_costly", return_value=True),
     ):
         out = problem.forward(None, problem.rows, problem.weights)

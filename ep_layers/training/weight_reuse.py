@@ -1,0 +1,74 @@
+"""Lets the micro-batches of one step share the FP8 copies of the experts' weights."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ep_layers.errors import InvalidInput
+from ep_layers.modules.experts.weight_casts import casts_of
+from ep_layers.training.model import check_module
+from ep_layers.training.reducer import eagerly
+
+
+@contextmanager
+def reuse_weight_casts(model: nn.Module | Sequence[nn.Module]) -> Iterator[None]:
+    """Within a `with` block, experts with an `expert_precision` cast their weights only once.
+
+    Otherwise every pass casts them. The copies take up to two bytes for each weight, until the
+    block ends. Experts under FSDP2 keep none. It does not communicate, but waits for the GPU at
+    its end.
+
+    Do not change the weights inside the block. After an optimizer's step or a change in place that
+    PyTorch counts, they are cast again. A write through `.data` or by a CUDA graph goes unseen.
+
+    Args:
+        model: Any module that holds layers, or a list of such.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        InvalidInput: At the block's end, or at an optimizer's step inside it, if a sample of the
+            weights shows such a write.
+    """
+    models = model if isinstance(model, list | tuple) else [model]
+    owners = dict.fromkeys(part for each in models for part in check_module(each).modules())
+    everyone = [*map(casts_of, owners)]
+
+    @eagerly
+    def before_step(*_: object) -> None:
+        _require_unchanged([flag for casts in everyone for flag in casts.drop()])
+
+    @eagerly
+    def after_step(*_: object) -> None:
+        for casts in everyone:  # a closure's passes have made new copies
+            casts.drop()
+
+    with (
+        register_optimizer_step_pre_hook(before_step),
+        register_optimizer_step_post_hook(after_step),
+    ):
+        for casts in everyone:
+            casts.open()
+        try:
+            yield
+        finally:
+            flags = [flag for casts in everyone for flag in casts.close()]
+    _require_unchanged(flags)
+
+
+def _require_unchanged(flags: Iterable[Tensor]) -> None:
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for flag in flags:
+        by_device.setdefault(flag.device, []).append(flag)
+    if any(torch.stack(each).any() for each in by_device.values()):
+        raise InvalidInput(
+            "the experts' weights were changed inside reuse_weight_casts, as through .data or by "
+            "a CUDA graph, so its later passes used the old ones; change them outside the block"
+        )
