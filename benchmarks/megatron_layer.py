@@ -24,12 +24,12 @@ FUSED = "fused experts"
 CASES = {"qwen": ("qwen", 1), "qwen-skewed": ("qwen", 2), "deepseek": ("deepseek", 1)}
 
 
-def build(shape, fields):
+def build(shape, fields, local_experts=LOCAL_EXPERTS):
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
     from megatron.core.transformer import TransformerConfig
 
     _, hidden, width, _, top_k = LAYER_SHAPES[shape]
-    num_experts = LOCAL_EXPERTS * dist.get_world_size()
+    num_experts = local_experts * dist.get_world_size()
     config = TransformerConfig(
         num_layers=1,
         num_attention_heads=16,

@@ -51,6 +51,8 @@ def parse_arguments(argv=None):
     add("--resume", type=path, metavar="FOLDER", help="go on from this checkpoint")
     add("--transport", default="auto", help="the Dispatcher's (auto)")
     add("--fused", choices=FUSED, default="auto", help="the router's and experts' kernels (auto)")
+    text = "of the experts' GEMMs, which a checkpoint does not keep (that of the other layers)"
+    add("--expert-precision", choices=["fp8_block128"], help=text)
     add("--chunks", type=number(int, 1), default=1, metavar="N", help="the layers' num_chunks (1)")
     text = "slots on each rank for busy ranks' experts (0)"
     add("--redundant-experts", type=number(int, 0), default=0, metavar="N", help=text)
@@ -173,6 +175,7 @@ def build(job, args):
         aux_loss_coeff=args.aux_loss_coeff,
         z_loss_coeff=1e-3,
         fused=FUSED[args.fused],
+        expert_precision=args.expert_precision,
         num_chunks=args.chunks,
         redundant_experts=args.redundant_experts,
         **dispatcher_options(job, args),

@@ -84,6 +84,33 @@ def test_the_fused_kernels_follow_plain_pytorch(ranks, tmp_path):
     assert_alike(*curves)
 
 
+@on("peer")
+def test_fp8_experts_learn_as_bfloat16_ones_do(ranks):
+    skip_unless_gpu_has("block-scaled FP8 GEMM")
+    found = []
+    for forbidden, *options in [
+        (["experts.fp8_gemms.Fp8Gemms.up"],),
+        (["experts.fused.Segments.up"], "--expert-precision", "fp8_block128"),
+    ]:
+        arguments = "--steps", 200, "--fused", "on", *options
+        ((status, out, err),) = ranks.within(150).run(without, 1, forbidden, *arguments)
+        assert status == 0, err
+        found.append(next(held_out(out)))
+    print(f"held-out losses in bfloat16 and FP8: {found}")
+    assert abs(found[0] - found[1]) < 0.02
+
+
+@on("cpu")
+def test_fp8_experts_are_an_option(ranks, small):
+    arguments = *small, "--steps", 2, "--expert-precision", "fp8_block128"
+    ((status, _, err),) = ranks.run(example, 1, *arguments)
+    assert status == 2 and "multiples of 128" in err
+    sizes = "--hidden-size", 128, "--expert-size", 128, "--layers", 1, "--experts", 2
+    forbidden = ["experts.eager.EagerSegments.up"]
+    ((status, out, err),) = ranks.run(without, 1, forbidden, *arguments, *sizes)
+    assert status == 0 and "held-out loss" in out, err
+
+
 def counted(env, backend, *arguments):
     """The example's results, and how often it used chunks, the compiled layer and a graph."""
     counts = collections.Counter()
