@@ -140,11 +140,14 @@ def read_state_dict():
         "every option": options | {"expert_bias_rate": 0.1},
         "squared_relu": options | {"activation": "squared_relu"},
         "experts=Linear": {"experts": torch.nn.Linear(3, 2)},
+        "fp8_weights": {"expert_precision": "fp8_block128", "fp8_weights": True}
+        | {"hidden_size": 128, "moe_ffn_hidden_size": 128},
     }
+    common = {"hidden_size": 3, "moe_ffn_hidden_size": 5, "num_experts": 2, "top_k": 1}
     return {
         name: sorted(
             f"{key}={'x'.join(map(str, value.shape))}"
-            for key, value in ep.EPMoELayer(3, 5, 2, 1, renormalize=True, **settings)
+            for key, value in ep.EPMoELayer(renormalize=True, **common | settings)
             .state_dict()
             .items()
         )

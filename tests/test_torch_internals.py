@@ -46,7 +46,10 @@ def test_autograd_and_the_profiler():
 @on_ranks(2, "cpu")
 def test_wrappers_and_groups(env):
     group, linear, active = env.group, nn.Linear(2, 2), []
-    assert not internals.all_forward_hooks(linear)
+    assert not internals.all_forward_hooks(linear) and not internals.has_backward_hooks(linear)
+    for register in linear.register_full_backward_pre_hook, linear.register_full_backward_hook:
+        with register(print):
+            assert internals.has_backward_hooks(linear)
     linear.register_forward_pre_hook(hook := lambda *_: active.append(internals.active_ddp()))
     assert internals.all_forward_hooks(linear) == [*internals.forward_pre_hooks(linear)] == [hook]
     ddp = DistributedDataParallel(linear, process_group=group)
