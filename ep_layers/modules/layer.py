@@ -195,8 +195,8 @@ class EPMoELayer(nn.Module):
         if isinstance(experts, nn.Module):
             self.experts = CustomExperts(experts, sharding)
         else:
-            kind = StoredExperts if fp8_weights else Experts
-            kind = kind if experts is None else transformer_engine.EngineExperts
+            built_in = StoredExperts if fp8_weights else Experts
+            kind = built_in if experts is None else transformer_engine.EngineExperts
             self.experts = kind(
                 *sizes, sharding, fused=fused, num_sms=expert_sms, precision=precision, **common
             )

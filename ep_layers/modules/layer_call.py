@@ -6,7 +6,7 @@ the reverse of the order in which they were made, so the same schedule overlaps 
 
 import functools
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from ep_layers.dispatcher import (
     start_dispatch_from,
     start_refused_dispatch,
 )
-from ep_layers.errors import EPError
 from ep_layers.kernels.experts.problem import MAX_GATHERED_ELEMENTS
 from ep_layers.modules import refusal, selective_checkpoint
 from ep_layers.modules.experts import gather, precision, routed, stand_ins
@@ -29,12 +28,11 @@ from ep_layers.modules.experts.recompute import run_without_keeping_rows
 from ep_layers.modules.lending.loans import Lending
 from ep_layers.modules.router.load_stats import LoadStats, in_recompute
 from ep_layers.modules.selective_checkpoint import SavedTransfer
+from ep_layers.modules.stage import Stage
 from ep_layers.plan import Dispatched, Plan
-from ep_layers.transport.base import Reader
+from ep_layers.transport.base import Reader, transport_plan
 from ep_layers.transport.caller import CallSite
 from ep_layers.transport.header import is_out_of_memory
-
-T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
@@ -133,6 +131,8 @@ class LayerCall:
             self._chunks = [Chunk(sent, topk_idx, topk_weights)]
             return
         self._gathers = self._can_gather(tokens, topk_idx, topk_weights)
+        if self._site.encoding and not overlap and self._can_run_ahead(tokens):
+            self._site = self._site._replace(reader=Reader.CONFIRMED_EXPERTS)
         if (count := self._num_chunks) == 1:
             self._chunks = [Chunk(tokens, topk_idx, topk_weights)]
         else:  # empty chunks are sent too, so that every rank makes the same transfers
@@ -192,7 +192,7 @@ class LayerCall:
             y = y + addend
         return y if self.padding_mask is None else y.masked_fill(self.padding_mask[..., None], 0)
 
-    def stages(self) -> "Stage[Stage[Tensor]]":
+    def stages(self) -> Stage[Stage[Tensor]]:
         """The last two steps, for a user who puts other work between them."""
 
         def run_experts() -> Stage[Tensor]:
@@ -250,6 +250,19 @@ class LayerCall:
             and tokens.numel() <= MAX_GATHERED_ELEMENTS
             and all(isinstance(part, Tensor) and part.device == tokens.device for part in routes)
             and experts.can_gather(tokens, routes[0].numel())
+        )
+
+    def _can_run_ahead(self, tokens: Tensor) -> bool:
+        """Whether FP8 experts on one rank can be launched before the host knows their counts."""
+        experts = self._experts
+        return (
+            gather.only_copies(self._dispatcher)
+            and self._num_chunks == 1
+            and not self._selective
+            and isinstance(experts, GroupedExperts)
+            and not experts.has_user_hooks()
+            and tokens.dim() == 2
+            and experts.can_join(tokens)
         )
 
     def _choose_way(self, tokens: Tensor, apart: bool) -> bool:
@@ -340,6 +353,8 @@ class LayerCall:
             rows = refusal.failed_rows(error, self._experts, got, sent)
             if loan:
                 loan.follow(rows)
+        if self._site.encoding and self._site.reader == Reader.CONFIRMED_EXPERTS:
+            transport_plan(got.plan).transport.confirm(got)
         return ExpertOutput(rows, got.plan, got.weights if self._weighted_combine else None)
 
     def _dispatch(self, chunk: Chunk, overlap: bool) -> None:
@@ -386,21 +401,3 @@ class LayerCall:
             return self._dispatcher.start_combine(*output)
         y = self._dispatcher.combine(*output)
         return lambda: y
-
-
-class Stage(Generic[T]):
-    """A step of a call. It runs once, in the grad mode in which it was made, and drops the call."""
-
-    def __init__(self, call: LayerCall, step: Callable[[], T]) -> None:
-        self._pending = [(call, step)]
-        self._grad_enabled = torch.is_grad_enabled()
-        self._results: list[T] = []
-
-    def __call__(self) -> T:
-        if self._pending:
-            call, step = self._pending.pop()
-            with torch.set_grad_enabled(self._grad_enabled), call:
-                self._results.append(step())
-        if not self._results:
-            raise EPError("this stage of the layer's call has failed; start a new call")
-        return self._results[0]

@@ -195,6 +195,19 @@ def test_failures_reach_every_rank(env):
     assert_same(run.step(), expected)
 
 
+@on_ranks(NO_GROUP, "cpu peer")
+def test_alone_a_bad_route_raises_in_its_call(env):
+    run = Run(env, tokens=(20,))
+    with joined(env):
+        expected = run.step()
+        x, ids, _ = run.device_inputs()
+        with pytest.raises(ep.InvalidInput, match="to expert 99"):
+            run.layer(x, ids.clamp(min=99))
+        assert run.layer(x[:0], ids[:0]).shape == (0, 256)
+        assert_same(run.step(), expected)
+    assert_same(run.step(functools.partial(staged, run.layer)), expected)
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
