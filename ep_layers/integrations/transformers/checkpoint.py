@@ -20,6 +20,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from ep_layers.errors import InvalidInput
 from ep_layers.integrations.transformers.conversion import converting_first
 from ep_layers.integrations.transformers.quantization import Format, Source, widened
+from ep_layers.integrations.transformers.stored_fp8 import keep_experts
 
 
 @dataclass
@@ -77,6 +78,7 @@ class Checkpoint(ExitStack):
         model: PreTrainedModel,
         device: torch.device,
         form: Format | None = None,
+        keeps_fp8: bool = False,
         **dtypes: Any,
     ) -> Any:
         """Give the model new tensors. Returns what transformers needs to finish loading it."""
@@ -87,6 +89,8 @@ class Checkpoint(ExitStack):
             weight_mapping=get_model_conversion_mapping(model),
             **dtypes,
         )
+        if keeps_fp8:
+            keep_experts(model, tensors, settings.weight_mapping)
         with one_tensor_at_a_time(), converting_first(model, settings.weight_mapping):
             report, _ = convert_and_load_state_dict_in_model(model, tensors, settings)
         model._adjust_missing_and_unexpected_keys(report)

@@ -15,6 +15,8 @@ from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
 from ep_layers.integrations.transformers import layout
 from ep_layers.modules.experts.base import ForeignExperts
+from ep_layers.modules.experts.precision import check_precision
+from ep_layers.modules.experts.weight_casts import casts_of
 from ep_layers.modules.layer_call import LayerCall
 from ep_layers.modules.layer_checks import compute_dtype
 from ep_layers.modules.lending.limits import check_redundant_experts
@@ -25,10 +27,11 @@ from ep_layers.transport.caller import Caller
 from ep_layers.validation import check_flag
 
 NAME = "ep_layers"
-# The experts take no rows in FP8, which is what `dequantize` is for.
+# `dequantize` is for experts of one's own: ours ask for FP8 rows themselves.
 OPTIONS = (
     "fused",
     "redundant_experts",
+    "expert_precision",
     *(
         name
         for name, parameter in inspect.signature(Dispatcher).parameters.items()
@@ -46,6 +49,7 @@ class Runner(ExpertModule):
     """All that a layer needs besides the weights, which stay in the module that `run` is given."""
 
     takes_adapters = True
+    expert_precision: str | None = None
 
     def __init__(
         self,
@@ -53,6 +57,7 @@ class Runner(ExpertModule):
         ep_group: dist.ProcessGroup | dist.DeviceMesh | None,
         fused: bool | None = None,
         redundant_experts: int = 0,
+        expert_precision: str | None = None,
         **options: Any,
     ) -> None:
         layout.require_supported(module)
@@ -78,12 +83,20 @@ class Runner(ExpertModule):
         self._adapters: dict[str, tuple[Tensor, Tensor]] = {}
         self._adapter_names: dict[str, tuple[str, ...]] = {}
         self.tp_group: dist.ProcessGroup | None = None  # the ranks that have the same tokens
-        self._agreed = {
+        self._agreed: dict[str, object] = {
             "activation": self.builtin or f"of {kind}",
             "bias": module.has_bias,
             "down_proj of shape": list(module.down_proj.shape[1:]),
         }
+        self.use_precision(module, expert_precision)
         self._caller = Caller(dispatcher.group, self._agreed_options, None)
+
+    def use_precision(self, module: Any, precision: str | None) -> None:
+        """Before the first call."""
+        sizes = layout.hidden_size_of(module), layout.width_of(module)
+        activation = self.builtin or layout.gate_of(module)
+        self.expert_precision = check_precision(precision, *sizes, activation, module.has_bias)
+        self._agreed["expert_precision"] = self.expert_precision
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -93,7 +106,8 @@ class Runner(ExpertModule):
         return self._agreed
 
     def extra_repr(self) -> str:
-        return f"local_experts={self.sharding.local_experts}, fused={self.fused}"
+        shown = f"local_experts={self.sharding.local_experts}, fused={self.fused}"
+        return shown + f", expert_precision={self.expert_precision}" * bool(self.expert_precision)
 
     @contextmanager
     def adapted(
@@ -110,7 +124,7 @@ class Runner(ExpertModule):
     def run(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """[T, H], [T, K], [T, K] -> [T, H]."""
         self.usage.note_forward(x)
-        tokens = x.to(compute_dtype(module.down_proj))
+        tokens = x.to(compute_dtype(x if layout.stays_fp8(module) else module.down_proj))
         site = self._caller.site(**self._adapter_names)  # they act on other ranks' tokens too
         experts = self._experts(module, tokens, ids.numel())
         if module.has_post_expert_norm:
@@ -132,10 +146,15 @@ class Runner(ExpertModule):
         sizes = layout.width_of(module), self.sharding.rank
         if self.builtin is not None:
             experts = ForeignExperts(
-                functools.partial(read, True), *sizes, activation=self.builtin, fused=self.fused
+                functools.partial(read, True),
+                *sizes,
+                activation=self.builtin,
+                fused=self.fused,
+                precision=self.expert_precision,
+                casts=casts_of(module) if self.expert_precision else None,
             )
             # Ranks that lend weights to each other must all have them in one order.
-            always = self.fused or self.redundant_experts
+            always = self.fused or self.redundant_experts or self.expert_precision
             if always or not (module.is_transposed or layout.is_interleaved(module)):
                 return experts
             # The kernels need a copy in their layout. It pays once the unfused activations would

@@ -11,6 +11,8 @@ from ep_layers.modules.experts.activations import activate
 from ep_layers.modules.experts.matrices import Matrices
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+SCALES = "_scale_inv"  # ends the name of an FP8 weight's scales, which multiply its values
+WIDEN = "quantization_config=transformers.FineGrainedFP8Config(dequantize=True)"
 _FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm"}
 _GATED, _UNGATED = ("swiglu", "geglu", "clamped_swiglu"), ("squared_relu",)
 
@@ -20,6 +22,17 @@ Adapters = Mapping[str, tuple[Tensor, Tensor]]
 
 def is_experts(module: nn.Module) -> bool:
     return vars(module).keys() >= _FLAGS
+
+
+def stays_fp8(module: nn.Module) -> bool:
+    return hasattr(module, f"down_proj{SCALES}")
+
+
+def only_decodes(what: str) -> InvalidInput:
+    return InvalidInput(
+        f"the experts hold a checkpoint's FP8 weights, which cannot be {what}; load the model "
+        f"with {WIDEN}"
+    )
 
 
 def quantised(evidence: str) -> InvalidInput:
@@ -50,6 +63,10 @@ def require_supported(module: Any) -> None:
 
 def width_of(module: Any) -> int:
     return int(module.down_proj.shape[1 if module.is_transposed else 2])
+
+
+def hidden_size_of(module: Any) -> int:
+    return int(module.down_proj.shape[2 if module.is_transposed else 1])
 
 
 def gate_of(module: Any) -> Callable[[Tensor], Tensor]:
@@ -93,6 +110,8 @@ def matrices_of(module: Any, adapters: Adapters, gates_first: bool) -> Matrices:
         outputs = {field: weight.mT if module.is_transposed else weight}
         if module.has_bias:
             outputs[f"{field}_bias"] = getattr(module, f"{name}_bias")
+        if stays_fp8(module):
+            fields[f"{field}_scales"] = getattr(module, name + SCALES)
         if name in adapters:
             fields[f"{field}_a"], outputs[f"{field}_b"] = adapters[name]
         fields |= {key: ordered(part) if field == "up" else part for key, part in outputs.items()}

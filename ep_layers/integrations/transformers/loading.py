@@ -13,7 +13,7 @@ from ep_layers.errors import InvalidInput
 from ep_layers.integrations.transformers.checkpoint import Checkpoint
 from ep_layers.integrations.transformers.collectives import together
 from ep_layers.integrations.transformers.experts import OPTIONS
-from ep_layers.integrations.transformers.layout import DTYPES
+from ep_layers.integrations.transformers.layout import DTYPES, stays_fp8
 from ep_layers.integrations.transformers.quantization import take_format, wants_widening
 from ep_layers.integrations.transformers.swap import enable
 from ep_layers.modules.sharding import experts_of
@@ -31,6 +31,10 @@ def from_pretrained(
     **options: Any,
 ) -> Any:
     """Load a model with only this rank's experts. All ranks of `ep_group` call.
+
+    A checkpoint's blockwise FP8 experts stay as they are, for decoding. To train them, pass
+    `quantization_config=transformers.FineGrainedFP8Config(dequantize=True)`. Its other FP8 weights,
+    and MXFP4 experts, are always widened to `dtype`.
 
     Args:
         path: A folder, or a model's name on the Hub, with safetensors weights.
@@ -60,14 +64,18 @@ def from_pretrained(
         asked = options.pop("quantization_config") if options.get("quantization_config") else None
         config = _config(path, hub, options)
         form = take_format(config)
-        wants_widening(asked)
+        keeps_fp8 = not wants_widening(asked) and form is not None and form.method == "fp8"
         with Checkpoint(path, hub) as checkpoint:
             dtype = _dtype(dtype, config, checkpoint)
             model = enable(_blank_model(config, dtype), ep_group, **ours)
             plan = model._get_dtype_plan(dtype)
-            loaded = checkpoint.read_into(model, place, form, dtype=dtype, dtype_plan=plan)
+            loaded = checkpoint.read_into(
+                model, place, form, keeps_fp8, dtype=dtype, dtype_plan=plan
+            )
         for experts in experts_of(model):
             experts._is_hf_initialized = experts.may_repeat = True  # type: ignore[assignment]
+            if stays_fp8(experts):
+                experts.requires_grad_(False)
         model._finalize_model_loading(model, *loaded)  # it ties weights, and computes buffers
         with suppress(OSError):  # there is none
             model.generation_config = GenerationConfig.from_pretrained(path, **hub)
@@ -96,7 +104,8 @@ def _config(path: str, hub: dict[str, Any], options: dict[str, Any]) -> Any:
 
 def _dtype(asked: Any, config: Any, checkpoint: Checkpoint) -> torch.dtype:
     if asked in ("auto", None):
-        matrices = (each for each in checkpoint.tensors.values() if len(each.get_shape()) > 1)
+        weights = (each for name, each in checkpoint.tensors.items() if "scale" not in name)
+        matrices = (each for each in weights if len(each.get_shape()) > 1)
         asked = config.dtype or next(filter(None, (DTYPES.get(m.get_dtype()) for m in matrices)))
     dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
     if not isinstance(dtype, torch.dtype) or dtype not in DTYPES.values():

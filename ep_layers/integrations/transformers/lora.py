@@ -34,6 +34,13 @@ require_version("peft>=0.22", "Run: pip install --upgrade 'peft>=0.22'")
 def adopt(wrapper: Any, module: nn.Module) -> None:
     """Called while PEFT builds a wrapper around `module`, before it makes the adapter."""
     runner, names = runner_of(module), layout.weight_names(module)
+    if layout.stays_fp8(module):
+        raise layout.only_decodes("given an adapter")
+    if runner is not None and runner.expert_precision and wrapper.parameter_name in names:
+        raise InvalidInput(
+            f"LoRA targets the experts' {wrapper.parameter_name}, but with expert_precision="
+            f"{runner.expert_precision!r} they take no adapters; leave one of the two out"
+        )
     if runner is None or runner.sharding.group is None:
         if wrapper.parameter_name in names:
             wrapper.__class__ = _Whole

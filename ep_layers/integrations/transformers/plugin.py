@@ -31,7 +31,7 @@ from ep_layers.integrations.transformers.experts import (
     require_known,
     split_runners,
 )
-from ep_layers.integrations.transformers.layout import is_experts
+from ep_layers.integrations.transformers.layout import is_experts, quantised
 from ep_layers.integrations.transformers.patching import wrap
 from ep_layers.training import hooks
 from ep_layers.training.reducer import eagerly
@@ -179,6 +179,13 @@ def _load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return stock(*call.args, **call.kwargs)
 
 
+def _load_distributed(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' own refusal misses a format that is hidden from it."""
+    if hasattr(model.config, _FORMAT):
+        raise quantised("in PyTorch's distributed format")
+    return stock(model, *args, **kwargs)
+
+
 def _choose_experts(stock: Callable[..., str], model: Any, requested_experts: str | None) -> str:
     if requested_experts == NAME:
         trainer.install()
@@ -209,5 +216,6 @@ ALL_EXPERTS_FUNCTIONS.register(NAME, _run_locally)
 wrap(PreTrainedModel, "maybe_distribute_model", _distribute)
 wrap(modeling_utils, "get_hf_quantizer", _choose_quantizer)
 wrap(PreTrainedModel, "_load_pretrained_model", _load)
+wrap(PreTrainedModel, "_load_and_finalize_distributed_pretrained_model", _load_distributed)
 wrap(PreTrainedModel, "get_correct_experts_implementation", _choose_experts)
 register_module_module_registration_hook(_on_wrapping)

@@ -14,11 +14,9 @@ from torch import Tensor
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ep_layers.errors import InvalidInput
-from ep_layers.integrations.transformers.layout import DTYPES, quantised
+from ep_layers.integrations.transformers.layout import DTYPES, SCALES, WIDEN, quantised
 
 E4M3 = "F8_E4M3"
-SCALES = "_scale_inv"  # despite the name, a weight is its values times these
-WIDEN = "quantization_config=transformers.FineGrainedFP8Config(dequantize=True)"
 _EXPONENTS = ("F8_E8M0", "U8")
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _MX_BLOCK = 32

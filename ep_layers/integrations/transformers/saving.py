@@ -24,6 +24,7 @@ from ep_layers.errors import InvalidInput
 from ep_layers.integrations.transformers.collectives import groups_of, together
 from ep_layers.integrations.transformers.conversion import shapes_from
 from ep_layers.integrations.transformers.folder import draft_in
+from ep_layers.integrations.transformers.layout import only_decodes, stays_fp8
 from ep_layers.modules.sharding import ExpertSharding, experts_of, is_dtensor, ranks_of
 from ep_layers.training.exchange import device_for
 
@@ -87,6 +88,8 @@ def _require_savable(model: PreTrainedModel, options: dict[str, Any]) -> None:
             f"save_pretrained does not take {used} once the experts are split; call it on every "
             "rank, with a folder"
         )
+    if any(map(stays_fp8, model.modules())):
+        raise only_decodes("saved again")
     if any(hasattr(module, "base_layer") for module in model.modules()):
         raise InvalidInput("the model has adapters; merge them, or save them with PEFT")
     if any(parameter.is_meta for parameter in model.parameters()):

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -34,8 +35,8 @@ def enable(
     Args:
         model: A transformers `PreTrainedModel` on the common experts interface, with any head.
         ep_group: A process group or 1-D `DeviceMesh`. `None` keeps every expert here.
-        **options: `fused` and `redundant_experts`, as for `EPMoELayer`, and the Dispatcher's except
-            `dequantize`.
+        **options: `fused`, `redundant_experts` and `expert_precision`, as for `EPMoELayer`, and the
+            Dispatcher's except `dequantize`.
 
     Returns:
         The same model.
@@ -73,7 +74,25 @@ class SplitExperts(Runner):
                 "two modules of this model share their experts, whose gradients prepare_ddp and "
                 "fully_shard would reduce twice; load it with a DistributedConfig instead"
             )
-        return self.run(self, hidden_states, top_k_index, top_k_weights)
+        if layout.stays_fp8(self) and self.fully_sharded:
+            raise layout.only_decodes("sharded by FSDP2")
+        y = self.run(self, hidden_states, top_k_index, top_k_weights)
+        if layout.stays_fp8(self) and y.requires_grad:
+            y.register_hook(_refuse_backward)
+        return y
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to(dtype)` would widen FP8 values without their scales, and round the scales."""
+        if not layout.stays_fp8(self):
+            return super()._apply(fn, recurse)
+        kept = {id(parameter) for parameter in self.parameters(recurse=False)}
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            if id(tensor) not in kept:
+                return fn(tensor)
+            return fn(tensor.view(torch.uint8)).view(tensor.dtype)
+
+        return super()._apply(keeping_dtype, recurse)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         kinds = type(self).__mro__  # FSDP2 may have mixed in a further class
@@ -87,6 +106,10 @@ class SplitExperts(Runner):
         for key in [key for key in state_dict if key.startswith(tuple(shared))]:
             del state_dict[key]
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _refuse_backward(grad: Tensor) -> None:
+    raise layout.only_decodes("trained")
 
 
 @functools.cache

@@ -68,12 +68,17 @@ def test_a_distributed_config_widens_them_for_training(world, published):
     world.run(sharded, 2, published)
 
 
-def test_experts_implementation_widens_them_and_says_so(published):
+def test_experts_implementation_widens_them_and_says_so(published, tmp_path):
     folder = published["deepseek_v3"]
     with pytest.warns(UserWarning, match="FP8 weights are widened"):
         model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="ep_layers")
     models.assert_same_weights(model, quantized.dense(folder, torch.bfloat16))
     assert "_ep_layers" not in model.config.to_json_string()
+
+    folder = shutil.copytree(folder, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "shard-00001-model-00001-of-00001.safetensors")
+    with pytest.raises(ep.InvalidInput, match="distributed format"):
+        AutoModelForCausalLM.from_pretrained(folder, experts_implementation="ep_layers", **WIDEN)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
