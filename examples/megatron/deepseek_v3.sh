@@ -59,7 +59,7 @@ flags=(
     --min-lr 2.2e-5
     --lr-warmup-iters 2000
 )
-# Fused experts neither quantize nor delay their weight gradients.
+# Fused experts do not delay their weight gradients.
 if [[ ${FP8:-1} != 0 ]]; then
     FUSED_EXPERTS=0
     flags+=(--fp8-format e4m3 --fp8-recipe blockwise --delay-wgrad-compute)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
-from ep_layers.choices import MODES, QUANTIZATIONS, TRANSPORTS
+from ep_layers.choices import MODES, PRECISIONS, QUANTIZATIONS, TRANSPORTS
 from ep_layers.integrations.megatron import swap
 from ep_layers.integrations.megatron.options import (
     EXPERT_OPTIONS,
@@ -65,6 +65,12 @@ def define(parser: argparse.ArgumentParser, follow: bool = False) -> None:
         **_conversion("redundant_experts", int),
     )
     group.add_argument(
+        flag_name(field_name("expert_precision")),
+        action=_Followed if follow else "store",
+        choices=PRECISIONS,
+        help="Run the experts' GEMMs in FP8. It implies fused experts.",
+    )
+    group.add_argument(
         flag_name(field_name("expert_sms")),
         help="The most SMs that the fused experts occupy.",
         **_conversion("expert_sms", int),
@@ -81,8 +87,8 @@ def define(parser: argparse.ArgumentParser, follow: bool = False) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Adds `--moe-ep-layers` and one `--moe-ep-layers-*` flag for each option of `enable`.
 
-    Once the parser has seen `--moe-ep-layers`, or a flag that asks for fused or redundant experts,
-    every MoE layer that is built uses ep_layers.
+    Once the parser has seen `--moe-ep-layers`, or a flag that asks for fused, redundant or FP8
+    experts, every MoE layer that is built uses ep_layers.
 
     Args:
         parser: The script's parser. If it has the flags already, it is left as it is.
@@ -123,8 +129,8 @@ class EPLayersConfig(_Fields):
     """The flags as dataclass fields, to mix into any of Megatron's transformer configs.
 
     MoE layers built from a config with `moe_ep_layers=True` use ep_layers. Each option of `enable`
-    is a field `moe_ep_layers_<option>`, where None keeps its default. Asking for fused or redundant
-    experts turns ep_layers on too.
+    is a field `moe_ep_layers_<option>`, where None keeps its default. Asking for fused, redundant
+    or FP8 experts turns ep_layers on too.
 
     ```
     @dataclasses.dataclass

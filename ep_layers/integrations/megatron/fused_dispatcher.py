@@ -6,6 +6,7 @@ behind other work, each stage does its own part.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ from ep_layers.integrations.megatron.options import fused_flag
 from ep_layers.integrations.megatron.token_dispatcher import TokenDispatcher, named_by_flags
 from ep_layers.integrations.megatron.weights import ExpertWeights, activation_of
 from ep_layers.modules.experts.base import ForeignExperts
+from ep_layers.modules.experts.precision import check_precision
+from ep_layers.modules.experts.weight_casts import casts_of
 from ep_layers.modules.layer_call import LayerCall
 from ep_layers.modules.layer_checks import compute_dtype
 from ep_layers.modules.lending.limits import check_redundant_experts
@@ -32,22 +35,36 @@ class FusedDispatcher(TokenDispatcher):
     def __init__(self, *args: Any, options: dict[str, Any], **kwargs: Any) -> None:
         super().__init__(*args, options=options, **kwargs)
         config, dispatcher = self.config, self.dispatcher
-        with named_by_flags(options):
+        flag = fused_flag(options)
+        assert flag is not None
+        width, activation = config.moe_ffn_hidden_size // self.tp_size, activation_of(config, flag)
+        asked = dict(options)
+        if config.fp8:  # the recipe is the blockwise one, which is ours too
+            asked.setdefault("expert_precision", "fp8_block128")
+        with named_by_flags(asked):
+            self.expert_precision = check_precision(
+                asked.get("expert_precision"),
+                getattr(config, "moe_latent_size", None) or config.hidden_size,
+                width,
+                activation,
+                config.add_bias_linear,
+            )
             self._num_slots = check_redundant_experts(
                 options.get("redundant_experts", 0), dispatcher.num_experts, dispatcher.num_ranks
             )
             if (num_sms := options.get("expert_sms")) is not None:
                 check_size("expert_sms", num_sms)
-        flag = fused_flag(options)
-        assert flag is not None
         self.weights = ExpertWeights(None, flag)
-        self._experts = ForeignExperts(
+        self._new_experts = functools.partial(
+            ForeignExperts,
             self.weights.matrices,
-            config.moe_ffn_hidden_size // self.tp_size,
+            width,
             dispatcher.rank,
-            activation=activation_of(config, flag),
+            activation=activation,
             num_sms=num_sms,
+            precision=self.expert_precision,
         )
+        self._experts = self._new_experts()
         self._apart = any(getattr(config, name, False) for name in _SCHEDULES_APART)
         # Between the stages, if they run apart.
         self._dispatched: tuple[LayerCall, Dispatched] | None = None
@@ -61,16 +78,24 @@ class FusedDispatcher(TokenDispatcher):
         return 1
 
     def _agreed_options(self) -> dict[str, object]:
-        return {"fused_experts": True} | super()._agreed_options()
+        return {
+            "fused_experts": True,
+            "expert_precision": self.expert_precision,
+        } | super()._agreed_options()
 
     def _summary(self) -> str:
         slots = f", with {self._num_slots} redundant experts on each rank" * bool(self._num_slots)
-        return f"; ep_layers runs the experts too{slots}"
+        precision = f", in {self.expert_precision}" * bool(self.expert_precision)
+        return f"; ep_layers runs the experts too{precision}{slots}"
 
     def _new_call(self, tokens: Tensor) -> LayerCall:
         dispatcher, _ = self._dispatcher_for(len(tokens))
-        site = self._caller.site()
-        return LayerCall(dispatcher, site, tokens, self._experts, redundant_experts=self._num_slots)
+        site, experts = self._caller.site(), self._experts
+        if (
+            self.expert_precision
+        ):  # the casts belong to the module, and not to a copy of this object
+            experts = self._new_experts(casts=casts_of(self.weights.module))
+        return LayerCall(dispatcher, site, tokens, experts, redundant_experts=self._num_slots)
 
     def _chunk(self, tokens: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return tokens.to(compute_dtype(tokens)), self._take_ids(), probs

@@ -7,7 +7,13 @@ from typing import Any
 from ep_layers.dispatcher import Dispatcher
 
 SWITCH = "moe_ep_layers"
-EXPERT_OPTIONS = {"fused_experts": bool, "redundant_experts": int, "expert_sms": int}
+EXPERT_OPTIONS = {
+    "fused_experts": bool,
+    "redundant_experts": int,
+    "expert_sms": int,
+    "expert_precision": str,
+}
+_ASK_FOR_FUSED = ("fused_experts", "redundant_experts", "expert_precision")
 
 
 def option_types() -> dict[str, Any]:
@@ -38,7 +44,7 @@ def read_options(source: object) -> dict[str, Any]:
 
 def fused_flag(options: dict[str, Any]) -> str | None:
     """The flag that asks for our experts, if one does. Megatron's own cannot run lent experts."""
-    asking = (name for name in ("fused_experts", "redundant_experts") if options.get(name))
+    asking = (name for name in _ASK_FOR_FUSED if options.get(name))
     return next((flag_name(field_name(name)) for name in asking), None)
 
 

@@ -27,6 +27,11 @@ STOCK_DISPATCHERS = (
     "MoEAlltoAllTokenDispatcher",
     "MoEFlexTokenDispatcher",
 )
+SCHEDULES = (
+    "forward_backward_no_pipelining",
+    "forward_backward_pipelining_with_interleaving",
+    "forward_backward_pipelining_without_interleaving",
+)
 # What this package subclasses, calls or wraps, by module of megatron.core.
 _SEAMS = {
     "transformer.moe.moe_layer": ["BaseMoELayer", "MoELayer", *STOCK_DISPATCHERS],
@@ -41,6 +46,7 @@ _SEAMS = {
         "SharedExpertMLP.post_forward_comm",
         "SharedExpertMLP.get_output",
     ],
+    "pipeline_parallel.schedules": list(SCHEDULES),
     "optimizer.optimizer": ["MegatronOptimizer.step"],
     "rerun_state_machine": ["RerunStateMachine.validate_result"],
 }
@@ -61,13 +67,12 @@ _REFUSED = {
     "batch_invariant_mode": (False, _OTHER_ORDER),
 }
 
-_NOT_QUANTIZED = "its experts do not quantize"
+_NOT_QUANTIZED = "its experts quantize only as --fp8-recipe blockwise does"
 _NOT_DELAYED = "its experts compute their weight gradients in their own backward pass"
 _OTHER_LAYOUT = "it reads a plain matrix for each expert, with the gate's rows first"
 _NOT_OFFLOADED = "its experts keep their activations on the GPU"
 # The same, for fused experts.
 _REFUSED_IF_FUSED = {
-    "fp8": (None, _NOT_QUANTIZED),
     "fp4": (None, _NOT_QUANTIZED),
     "quant_recipe": (None, _NOT_QUANTIZED),
     "use_kitchen": (False, _NOT_QUANTIZED),
@@ -81,9 +86,15 @@ _REFUSED_IF_FUSED = {
     "activation_func_tanh_clamp_scale": (None, "it has no soft clamp"),
     "cpu_offloading": (False, _NOT_OFFLOADED),
 }
+# The same, for fused experts under Megatron's blockwise FP8.
+_REFUSED_IF_FP8 = {
+    "fp8_param": (False, "its experts cast 16-bit parameters themselves"),
+    "first_last_layers_bf16": (False, "its experts have one precision in all layers"),
+    "fp8_recipe_attrs": (None, "its experts follow the recipe as it is by default"),
+}
 # Where a field's flag has another name.
 _FLAGS = {
-    "fp8": "--fp8-format",
+    "fp8_param": "--fp8-param-gather",
     "fp4": "--fp4-format",
     "quant_recipe": "--te-precision-config-file",
     "use_kitchen": "--kitchen-config-file",
@@ -181,12 +192,19 @@ def _check_expert_options(options: dict[str, Any]) -> None:
     num_slots = check_size(slots, options.get("redundant_experts", 0), 0)
     if num_slots and options.get("fused_experts") is False:
         raise refusal(slots, "fused_experts=False", "Megatron's experts cannot run lent ones")
+    if options.get("expert_precision") and options.get("fused_experts") is False:
+        precision = flag_name(field_name("expert_precision"))
+        raise refusal(precision, "fused_experts=False", "Megatron's experts follow --fp8-format")
     if "expert_sms" in options and not fused_flag(options):
         raise InvalidInput(f"{flag_name(field_name('expert_sms'))} needs {fused}; add that too")
 
 
 def _check_fused(ours: str, config: Any) -> None:
     _require_off(ours, config, _REFUSED_IF_FUSED)
+    if config.fp8:
+        if config.fp8_recipe != "blockwise":
+            raise refusal(ours, "--fp8-format", _NOT_QUANTIZED, "use that, or leave one flag out")
+        _require_off(ours, config, _REFUSED_IF_FP8)
     offloads = sorted(_EXPERT_OFFLOADS.intersection(config.offload_modules or ()))
     if config.fine_grained_activation_offloading and offloads:
         raise refusal(ours, f"--offload-modules {' '.join(offloads)}", _NOT_OFFLOADED)

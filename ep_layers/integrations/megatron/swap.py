@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import nn
 from ep_layers.errors import EPError, InvalidInput
 from ep_layers.integrations.megatron import monitor, support
 from ep_layers.integrations.megatron.options import fused_flag, is_on, option_types, read_options
+from ep_layers.training.weight_reuse import reuse_weight_casts
 
 # The latest parsed arguments, by who parsed them.
 _flags: dict[str, object] = {}
@@ -26,6 +27,7 @@ def enable(
     fused_experts: bool | None = None,
     redundant_experts: int | None = None,
     expert_sms: int | None = None,
+    expert_precision: str | None = None,
     **dispatcher_options: Any,
 ) -> None:
     """Makes every `MoELayer` in `module` move its tokens with ep_layers.
@@ -35,9 +37,11 @@ def enable(
     Args:
         module: A model, a bare layer, or the list of a rank's virtual pipeline chunks.
         fused_experts: Whether ep_layers runs the experts too, on Megatron's own parameters. None
-            means only if there are redundant experts.
+            means only with `redundant_experts` or `expert_precision`.
         redundant_experts: The slots on each rank for other ranks' busy experts. None means 0.
         expert_sms: The most SMs that the fused experts occupy. None means all that are free.
+        expert_precision: `"fp8_block128"` runs the fused experts' GEMMs in FP8, as in `EPMoELayer`.
+            None does so only under Megatron's own blockwise FP8 recipe.
         **dispatcher_options: The options of `ep_layers.Dispatcher`.
 
     Raises:
@@ -59,6 +63,7 @@ def enable(
         "fused_experts": fused_experts,
         "redundant_experts": redundant_experts,
         "expert_sms": expert_sms,
+        "expert_precision": expert_precision,
     }
     options = {name: value for name, value in options.items() if value is not None}
     options |= dispatcher_options
@@ -101,8 +106,32 @@ def _finish(layer: Any) -> None:
         layer.token_dispatcher.max_routes = None
     if layer.config.overlap_moe_expert_parallel_comm:
         _keep_schedule_inputs()
+    if getattr(layer.token_dispatcher, "expert_precision", None):
+        _cast_once_in_each_step()
     monitor.check_before_optimizer_steps()
     monitor.check_before_rejections()
+
+
+@functools.cache
+def _cast_once_in_each_step() -> None:
+    """A schedule runs a step's micro-batches, and no optimizer changes the weights within it."""
+    schedules = importlib.import_module("megatron.core.pipeline_parallel.schedules")
+    for name in support.SCHEDULES:
+        setattr(schedules, name, _reusing_casts(getattr(schedules, name)))
+
+
+def _reusing_casts(schedule: Callable[..., Any]) -> Callable[..., Any]:
+    from megatron.core.utils import get_model_config
+
+    @functools.wraps(schedule)
+    def run(*, model: Any, **kwargs: Any) -> Any:
+        config = get_model_config(model[0] if isinstance(model, list) else model)
+        with (
+            nullcontext() if config.disable_parameter_transpose_cache else reuse_weight_casts(model)
+        ):
+            return schedule(model=model, **kwargs)
+
+    return run
 
 
 @functools.cache

@@ -52,7 +52,9 @@ def graphed(name, kind, modules, both=None, **ours):
 
 
 def quantized(name, both, ours=None, steps=1):
-    return Case(name, both, ours or {}, steps=steps, engine=True, refused="--fp8-format")
+    """test_fp8_experts.py has fused experts under the one recipe that they follow."""
+    refused = "" if both["fp8_recipe"] == "blockwise" else "--fp8-format"
+    return Case(name, both, ours or {}, steps=steps, engine=True, refused=refused)
 
 
 # In bf16, `settle_routes` keeps rounding from changing the next layer's routes. The cases whose
@@ -137,6 +139,8 @@ def against_stock(env, case):
         return config, chunks
 
     for fused in [True] if case.fused_only else [False, True]:
+        if fused and config.fp8 and not case.refused:
+            continue
         if fused and case.refused:
             with pytest.raises(ep.InvalidInput, match=f"-fused-experts cannot .* {case.refused}:"):
                 build(fused)

@@ -33,7 +33,7 @@ print("SMs", models.make_layer(env, config).token_dispatcher.dispatcher.num_sms)
 
 def test_every_option_has_a_flag():
     options = list(inspect.signature(ep.Dispatcher).parameters)[2:]
-    options += ["fused_experts", "redundant_experts", "expert_sms"]
+    options += ["fused_experts", "redundant_experts", "expert_sms", "expert_precision"]
     assert vars(parse()) == {"moe_ep_layers": False} | {f"moe_ep_layers_{o}": None for o in options}
     args = parse(
         *("--moe-ep-layers-num-sms", "12", "--moe-ep-layers-timeout", "1.5"),
