@@ -50,7 +50,7 @@ class Fp8Source(Source):
         with selective_checkpoint.unseen():
             lent = None
             if self.loan is not None:
-                lent = self.loan.borrow(own.for_rows(rows.dtype))
+                lent = self.loan.borrow(own)
                 self._require_fit(lent, rows, self._num_segments - num_own)
             projections = []
             for name in Projections._fields:

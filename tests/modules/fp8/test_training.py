@@ -114,7 +114,7 @@ def test_one_ranks_hooks_see_values(env):
 def test_chunks_redundant_experts_and_low_latency_mode(env):
     Run(env, {"num_chunks": 3, "recompute_dispatch": True}).check()
     Run(env, {"mode": "low_latency", "max_tokens_per_rank": 150}).check()
-    for options, dtype in ({}, torch.bfloat16), ({"num_chunks": 2}, torch.float32):
+    for options, dtype in ({}, torch.float32), ({"num_chunks": 2}, torch.bfloat16):
         run = Run(env, options | {"redundant_experts": 2}, dtype=dtype)
         with eager_to_lend(), joined(env), ep.reuse_weight_casts(run.layer):
             run.check()
