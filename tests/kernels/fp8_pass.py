@@ -110,8 +110,10 @@ class Pass:
             "grad_rows": gemms.up_backward(grad_pre, up_t),
         }
         return {name: result[self.used] for name, result in by_row.items()} | {
-            name: gemms.weight_grad(*pair, gemms.new_weight_grad(*pair, len(self.ends)), False)
-            for name, pair in self.pairs().items()
+            name: gemms.weight_grad(
+                left, right, out.new_empty(len(self.ends), left.columns, right.columns), False
+            )
+            for name, (left, right) in self.pairs().items()
         }
 
     def pairs(self):

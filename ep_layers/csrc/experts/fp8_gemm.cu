@@ -14,22 +14,6 @@ namespace {
 constexpr int kSlices = kScaleBlock / 32;  // the MMAs of one half of a step
 constexpr int kPrefetchLead = 4;           // in steps
 
-// Makes the warpgroups start their MMAs in turn, while both have rows.
-class Turns {
- public:
-  __device__ explicit Turns(int box) : box_(box) { signal_warpgroup(kFirst, box == 1); }
-  __device__ ~Turns() { wait_for_warpgroup(kFirst, box_ == 0); }
-
-  __device__ void set_shared(bool is_shared) { is_shared_ = is_shared; }
-  __device__ void wait() const { wait_for_warpgroup(kFirst + box_, is_shared_); }
-  __device__ void pass() const { signal_warpgroup(kFirst + 1 - box_, is_shared_); }
-
- private:
-  static constexpr int kFirst = 3;  // after the barriers of warpgroup_sync
-  const int box_;
-  bool is_shared_ = false;
-};
-
 // The scales are for a lane's two rows.
 __device__ __forceinline__ void promote(Accumulator& sums, int half, const Products& products,
                                         float2 scales) {
@@ -54,12 +38,9 @@ class StepsAlongRows {
     a_ = describe_boxes(stage.a(box_)), b_ = describe_boxes(stage.b(0));
   }
 
-  __device__ __forceinline__ void run(Accumulator& sums, Stage& stage, const Turns& turns,
-                                      bool is_last) {
+  __device__ __forceinline__ void run(Accumulator& sums, Stage& stage, bool is_last) {
     Products products;
-    turns.wait();
     start_half(products, 0);
-    turns.pass();
     const uint2 of_a = load_shared_pair(scales_of(stage) + own_scales_);
     const uint2 of_b = load_shared_pair(scales_of(stage) + offsetof(RowScales, halves));
     const float2 first = scaled(of_a, of_b.x), second = scaled(of_a, of_b.y);
@@ -107,7 +88,6 @@ __device__ inline uint32_t shift_down(uint32_t values, uint32_t shifts) {
 // A load transposes pairs of values, so a lane gets two columns of two rows, and two loads give it
 // the four rows that it needs. Half of the lanes get those in the opposite order, which lets a load
 // use all banks.
-template <int kVariant>
 class StepsOverRows {
  public:
   __device__ explicit StepsOverRows(int warp) {
@@ -120,32 +100,21 @@ class StepsOverRows {
 
   __device__ __forceinline__ void prepare(Stage stage) {
     stage.wait_until_full();
-    rows_ = stage.a(0) + own_row_, scales_ = scales_of(stage), b_ = describe_bundles(stage.b(0));
+    rows_ = stage.a(0), scales_ = scales_of(stage), b_ = describe_bundles(stage.b(0));
 #pragma unroll
     for (int i = 0; i < kEarly; ++i) early_[i] = read(i);
   }
 
-  __device__ __forceinline__ void run(Accumulator& sums, Stage& stage, const Turns& turns,
-                                      bool is_last) {
+  __device__ __forceinline__ void run(Accumulator& sums, Stage& stage, bool is_last) {
     Products products;
     uint4 a[kSlices];
 #pragma unroll
     for (int i = 0; i < kEarly; ++i) a[i] = arrange(early_[i]);
-    turns.wait();
     start_slices(products, a, 0, kEarly);
-    if constexpr (kVariant == 0) {
 #pragma unroll
-      for (int i = kEarly; i < kSlices; ++i) a[i] = arrange(read(i));
-      start_slices(products, a, kEarly, kSlices);
-    } else {
-#pragma unroll
-      for (int i = kEarly; i < kSlices; ++i) {
-        a[i] = arrange(read(i));
-        start_slices(products, a, i, i + 1);
-      }
-    }
+    for (int i = kEarly; i < kSlices; ++i) a[i] = arrange(read(i));
+    start_slices(products, a, kEarly, kSlices);
     commit_mmas();
-    turns.pass();
     const float scale = load_shared_float(scales_ + offsetof(CommonScale, common));
     wait_for_all_mmas(products);
     promote(sums, 0, products, {scale, scale});
@@ -161,11 +130,10 @@ class StepsOverRows {
   }
 
  private:
-  static constexpr int kEarly =
-      kVariant == 0 ? 2 : 3;  // the slices for which there are registers a step ahead
+  static constexpr int kEarly = 3;  // the slices for which there are registers a step ahead
 
   __device__ __forceinline__ uint4 read(int slice) const {
-    const uint4 pairs = load_transposed(rows_ + slice * 32 * 128);
+    const uint4 pairs = load_transposed(rows_ + own_row_ + slice * 32 * 128);
     const uint4 shifts =
         load_shared(scales_ + own_shifts_ + slice * sizeof(CommonScale::shifts[0]));
     return {shift_down(pairs.x, shifts.x), shift_down(pairs.y, shifts.y),
@@ -175,7 +143,7 @@ class StepsOverRows {
   // This must not be part of `prepare`. ptxas would drop the copy of its results, and put them in
   // the very registers that the running MMAs still read.
   __device__ __forceinline__ uint4 arrange(uint4 pairs) const {
-    const uint32_t odd_bytes = even_bytes_ + 0x1111;
+    const uint32_t odd_bytes = even_bytes_ ^ 0x1111;
     return {pick_bytes(pairs.x, pairs.y, even_bytes_), pick_bytes(pairs.x, pairs.y, odd_bytes),
             pick_bytes(pairs.z, pairs.w, even_bytes_), pick_bytes(pairs.z, pairs.w, odd_bytes)};
   }
@@ -205,14 +173,13 @@ using EpilogueOf =
                                           std::conditional_t<kGemm == kDown, StoringEpilogue,
                                                              DifferentiatingEpilogue>>>;
 
-template <Gemm kGemm, typename T, int kEarly>
+template <Gemm kGemm, typename T>
 __device__ __forceinline__ void run_multiplier(const Problem& problem, const Fp8Operands& fp8,
-                                               int warp, int variant) {
+                                               int warp) {
   EpilogueOf<kGemm, T> epilogue(problem, fp8, warp);
-  std::conditional_t<kIsWeightGrad<kGemm>, StepsOverRows<kEarly>, StepsAlongRows> steps(warp);
+  std::conditional_t<kIsWeightGrad<kGemm>, StepsOverRows, StepsAlongRows> steps(warp);
   TileQueue<kGemm> queue;
   Stage stage;
-  Turns turns(warp / 4);
   FinishedRows finished(problem, warp);
   const auto count_earlier_tiles = [&](Tile<kGemm> tile) {
     if (!kMayLead<kGemm> || !problem.finished) return;
@@ -235,24 +202,23 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, const Fp8
       count_earlier_tiles(tile);
       continue;
     }
-    turns.set_shared(tile.top(1) < tile.bottom(problem) && (variant & 1));
     Accumulator sums = {};
     const int prefetches_at = min(num_steps, kPrefetchLead);
     steps.prepare(stage);
 #pragma unroll 1
     for (int left = num_steps; left > 0; --left) {
       if (left == prefetches_at) epilogue.prefetch(tile);
-      steps.run(sums, stage, turns, left == 1);
+      steps.run(sums, stage, left == 1);
     }
     count_earlier_tiles(tile);
-    if (!(variant & 8)) epilogue.run(sums, tile);
+    epilogue.run(sums, tile);
   }
   count_earlier_tiles(tile);
   bulk_wait();
 }
 
 // T is the type of a weight gradient.
-template <Gemm kGemm, typename T = nv_bfloat16, int kEarly = 0>
+template <Gemm kGemm, typename T = nv_bfloat16>
 __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ Fp8GemmArgs args) {
   const Problem& problem = args.gemm.problem;
   const int warp = uniform(warp_idx());
@@ -266,25 +232,21 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ 
     if (kMayFollow<kGemm> && problem.landed && blockIdx.x == 0) follow_previous_kernel();
   } else {
     grow_registers<232>();
-    run_multiplier<kGemm, T, kEarly>(problem, args.fp8, warp - kLoaderWarps, args.variant);
+    run_multiplier<kGemm, T>(problem, args.fp8, warp - kLoaderWarps);
     cluster_sync();
   }
 }
 
 }  // namespace
 
-const void* fp8_gemm_kernel(Gemm gemm, bool is_wide, int variant) {
+const void* fp8_gemm_kernel(Gemm gemm, bool is_wide) {
   void (*const kernels[kNumGemms])(Fp8GemmArgs) = {
       fp8_gemm<kUp>,
       fp8_gemm<kDown>,
       fp8_gemm<kDownBackward>,
-      fp8_gemm<kDown>,  // in place of kUpBackward
-      is_wide       ? fp8_gemm<kWeightGrad, float>
-      : variant & 2 ? fp8_gemm<kWeightGrad, nv_bfloat16, 1>
-                    : fp8_gemm<kWeightGrad>,
-      is_wide       ? fp8_gemm<kTransposedWeightGrad, float>
-      : variant & 2 ? fp8_gemm<kTransposedWeightGrad, nv_bfloat16, 1>
-                    : fp8_gemm<kTransposedWeightGrad>};
+      nullptr,
+      is_wide ? fp8_gemm<kWeightGrad, float> : fp8_gemm<kWeightGrad>,
+      is_wide ? fp8_gemm<kTransposedWeightGrad, float> : fp8_gemm<kTransposedWeightGrad>};
   return reinterpret_cast<const void*>(kernels[gemm]);
 }
 

@@ -103,19 +103,6 @@ __device__ inline void start_bulk_write(void* target, uint32_t source, int bytes
   }
 }
 
-// For a named barrier of two warpgroups, of which one waits and the other does not.
-__device__ inline void wait_for_warpgroup(int barrier, bool condition) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p bar.sync %0, 256; }" ::"r"(barrier),
-               "r"(int{condition})
-               : "memory");
-}
-
-__device__ inline void signal_warpgroup(int barrier, bool condition) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p bar.arrive %0, 256; }" ::"r"(barrier),
-               "r"(int{condition})
-               : "memory");
-}
-
 // One step's products for half of an Accumulator's columns, in the same layout.
 struct Products {
   float values[64];

@@ -113,11 +113,10 @@ struct Fp8Operands {
 struct Fp8GemmArgs {
   GemmArgs gemm;  // except in a weight gradient, its a_columns counts pairs
   Fp8Operands fp8;
-  int variant;
 };
 
 const void* gemm_kernel(Gemm gemm, bool is_half, bool is_wide);
-const void* fp8_gemm_kernel(Gemm gemm, bool is_wide, int variant);
+const void* fp8_gemm_kernel(Gemm gemm, bool is_wide);  // null for kUpBackward
 
 // Loads the kernels on a device of compute capability 9.0.
 void load_gemms(int device);

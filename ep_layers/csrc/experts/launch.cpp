@@ -100,8 +100,9 @@ void load_gemms(int device) {
       for (bool is_half : {false, true}) {
         load(gemm_kernel(static_cast<Gemm>(gemm), is_half, is_wide), kSharedBytes);
       }
-      for (int variant = 0; variant < 8; ++variant)
-        load(fp8_gemm_kernel(static_cast<Gemm>(gemm), is_wide, variant), kFp8SharedBytes);
+      if (const void* kernel = fp8_gemm_kernel(static_cast<Gemm>(gemm), is_wide)) {
+        load(kernel, kFp8SharedBytes);
+      }
     }
   }
   load(cast_kernel(), 0);
@@ -126,7 +127,6 @@ void launch_fp8_gemm(Gemm gemm, const Problem& problem, const Fp8Operands& fp8, 
   DeviceGuard guard(device);
   const int pairs = problem.a_columns / 2;
   Fp8GemmArgs args = {{ragged(problem.a, pairs), {}, {}, {}, problem}, fp8};
-  args.variant = getenv("FP8K") ? atoi(getenv("FP8K")) : 0;
   if (gemm == kWeightGrad || gemm == kTransposedWeightGrad) {
     args.gemm.b_map = ragged(problem.b, problem.width * (kBundleRows / 8), kBundles);
   } else {
@@ -134,8 +134,8 @@ void launch_fp8_gemm(Gemm gemm, const Problem& problem, const Fp8Operands& fp8, 
     args.gemm.b_map = map_of_b(layout, problem, problem.b, pairs, problem.table != nullptr);
     args.gemm.problem.a_columns = pairs;
   }
-  launch(fp8_gemm_kernel(gemm, problem.is_wide, args.variant), &args, problem, kFp8SharedBytes,
-         num_sms, cluster_size, stream);
+  launch(fp8_gemm_kernel(gemm, problem.is_wide), &args, problem, kFp8SharedBytes, num_sms,
+         cluster_size, stream);
 }
 
 }  // namespace ep::experts

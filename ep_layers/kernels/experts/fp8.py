@@ -155,12 +155,6 @@ class Fp8Segments:
         """grad [N, P] × transposed [E, H, P]ᵀ -> [N, H]."""
         return self.down(grad, transposed)
 
-    def new_weight_grad(
-        self, left: Fp8Rows | Fp8Factor, right: Fp8Rows | Fp8Factor, count: int
-    ) -> Tensor:
-        new = left.values.new_empty if self.num_rows else left.values.new_zeros
-        return new(count, left.columns, right.columns, dtype=torch.bfloat16)
-
     def weight_grad(
         self,
         left: Fp8Rows | Fp8Factor,
