@@ -14,7 +14,7 @@ from torch import Tensor
 from ep_layers.errors import EPError, InvalidInput
 from ep_layers.kernels.join import Join
 from ep_layers.plan import Dispatched, Plan
-from ep_layers.transport.header import FP8, POWER_OF_TWO, STAYS_FP8, Header
+from ep_layers.transport.header import FP8, IN_AUTOGRAD, POWER_OF_TWO, STAYS_FP8, Header
 from ep_layers.transport.memory import Capacity
 from ep_layers.transport.stats import TransferStats
 
@@ -79,9 +79,10 @@ class Reader(enum.IntEnum):
 
     ANY = 0
     OWN_EXPERTS = 1  # they never use the spare rows, which therefore need not be zero
-    # The same on one rank, where they read x itself. Their rows are the tokens' numbers, [N, 1].
-    # They call `confirm`, so N may be T·K, and the host need not wait before it launches them.
-    GATHERING_EXPERTS = 2
+    # The same on one rank, with a call of `confirm` after them. So N may be T·K, and the host need
+    # not wait before it launches them.
+    CONFIRMED_EXPERTS = 2
+    GATHERING_EXPERTS = 3  # the same, but they read x itself, and their rows are its indices [N, 1]
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -122,6 +123,12 @@ class TransportPlan(Plan):
 
     transport: "Transport"
     request: Request  # of the dispatch that made it
+
+    @property
+    def gradient_encoding(self) -> int:
+        """How the backward pass of this plan's combine sends its rows."""
+        encoding = self.request.header.encoding
+        return encoding if encoding & IN_AUTOGRAD else 0
 
 
 def transport_plan(plan: Plan) -> TransportPlan:
@@ -186,7 +193,7 @@ class Transport(abc.ABC, Generic[P]):
     def confirm(self, got: Dispatched) -> Tensor | None:
         """The counts on the CPU, unless shapes are static. No other operation may come between.
 
-        A dispatch for `Reader.GATHERING_EXPERTS` may leave its wait and its errors to this.
+        A dispatch for one of the last two `Reader`s may leave its wait and its errors to this.
         """
         return got.tokens_per_expert_cpu
 
@@ -196,7 +203,8 @@ class Transport(abc.ABC, Generic[P]):
     ) -> Callable[[], Tensor]:
         """Send x [T, H] along a saved plan, giving [N, H] with zeros between the segments.
 
-        The spare rows are zero too, if the plan's request asks for that.
+        The spare rows are zero too, if the plan's request asks for that. The result goes through
+        `fp8.delivered`.
         """
 
     @abc.abstractmethod

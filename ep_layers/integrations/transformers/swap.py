@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.distributed.parallel_utils import replace_layer_number_by_wildcard
 
 from ep_layers.errors import InvalidInput
-from ep_layers.integrations.transformers import generation, layout, trainer
+from ep_layers.integrations.transformers import generation, layout, quantization, trainer
 from ep_layers.integrations.transformers.experts import Runner, require_known
 from ep_layers.integrations.transformers.saving import save_pretrained
 from ep_layers.modules.registry import live_experts
@@ -34,8 +35,8 @@ def enable(
     Args:
         model: A transformers `PreTrainedModel` on the common experts interface, with any head.
         ep_group: A process group or 1-D `DeviceMesh`. `None` keeps every expert here.
-        **options: `fused` and `redundant_experts`, as for `EPMoELayer`, and the Dispatcher's except
-            `dequantize`.
+        **options: `fused`, `redundant_experts` and `expert_precision`, as for `EPMoELayer`, and the
+            Dispatcher's except `dequantize`.
 
     Returns:
         The same model.
@@ -73,7 +74,25 @@ class SplitExperts(Runner):
                 "two modules of this model share their experts, whose gradients prepare_ddp and "
                 "fully_shard would reduce twice; load it with a DistributedConfig instead"
             )
-        return self.run(self, hidden_states, top_k_index, top_k_weights)
+        if layout.stays_fp8(self) and self.fully_sharded:
+            raise layout.only_decodes("sharded by FSDP2")
+        y = self.run(self, hidden_states, top_k_index, top_k_weights)
+        if layout.stays_fp8(self) and y.requires_grad:
+            y.register_hook(_refuse_backward)
+        return y
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to(dtype)` would widen FP8 values without their scales, and round the scales."""
+        if not layout.stays_fp8(self):
+            return super()._apply(fn, recurse)
+        kept = {id(parameter) for parameter in self.parameters(recurse=False)}
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            if id(tensor) not in kept:
+                return fn(tensor)
+            return fn(tensor.view(torch.uint8)).view(tensor.dtype)
+
+        return super()._apply(keeping_dtype, recurse)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         kinds = type(self).__mro__  # FSDP2 may have mixed in a further class
@@ -87,6 +106,10 @@ class SplitExperts(Runner):
         for key in [key for key in state_dict if key.startswith(tuple(shared))]:
             del state_dict[key]
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _refuse_backward(grad: Tensor) -> None:
+    raise layout.only_decodes("trained")
 
 
 @functools.cache
@@ -165,7 +188,8 @@ def _replaceable(model: nn.Module) -> dict[str, nn.Module]:
             f"model is a {type(model).__name__}, but must be a transformers PreTrainedModel; "
             "call enable before wrapping it"
         )
-    require_unquantised(model.config)
+    if settings := quantization.settings_of(model.config):
+        raise layout.quantised(f"it was built with the quant_method {settings['quant_method']!r}")
     if experts_of(model):
         raise InvalidInput("the model's experts are split already; call enable once")
     if any(map(is_dtensor, model.parameters())):
@@ -185,10 +209,3 @@ def _replaceable(model: nn.Module) -> dict[str, nn.Module]:
         if hasattr(model.get_submodule(name.rpartition(".")[0]), "base_layer"):
             raise InvalidInput(f"{name} has an adapter; call enable before get_peft_model")
     return found
-
-
-def require_unquantised(config: Any) -> None:
-    if quantization := getattr(config, "quantization_config", None):
-        settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
-        method = settings.get("quant_method")
-        raise layout.quantised(f"its quant_method is {getattr(method, 'value', method)!r}")
