@@ -282,19 +282,14 @@ def _poison_free_memory():
 
 def _poison_window(dispatcher):
     transport = dispatcher._connection.transport
-    channel = getattr(transport, "_kernels", transport)._channel
-    window, place = channel.window, channel._peers.place
-    own_block = types.SimpleNamespace(
-        __cuda_array_interface__={
-            "data": (window.address + place * window.block_bytes, False),
-            "shape": (window.block_bytes,),
-            "typestr": "|u1",
-            "version": 2,
-        }
-    )
-    tensor = torch.as_tensor(own_block, device="cuda")
-    assert tensor.data_ptr() == own_block.__cuda_array_interface__["data"][0]  # not a copy
-    tensor.fill_(255)
+    channel = getattr(transport, "_node", transport)._channel
+    for blocks in channel.window, *getattr(channel, "areas", ()):
+        start = blocks.address + channel._peers.place * blocks.block_bytes
+        layout = {"data": (start, False), "shape": (blocks.block_bytes,), "typestr": "|u1"}
+        own_block = types.SimpleNamespace(__cuda_array_interface__=layout | {"version": 2})
+        tensor = torch.as_tensor(own_block, device="cuda")
+        assert tensor.data_ptr() == start  # not a copy
+        tensor.fill_(255)
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ _LABELS = {
 ROWS_NEED_GRAD, WEIGHTS_NEED_GRAD, WEIGHTED = 1, 2, 4
 
 # Bits of Header.encoding.
-FP8, POWER_OF_TWO, STAYS_FP8, IS_CAST = 1, 2, 4, 8
+FP8, POWER_OF_TWO, STAYS_FP8 = 1, 2, 4
 
 _REFUSALS: tuple[type[EPError], ...] = (InvalidInput, CapacityExceeded, RankMismatch)
 

@@ -9,7 +9,9 @@ import torch
 from ep_layers.errors import InvalidInput
 from ep_layers.transport.all_to_all.collective import CollectiveTransport
 from ep_layers.transport.base import Options, Transport
-from ep_layers.transport.forwarding.transport import ForwardingTransport, kind_of
+from ep_layers.transport.forwarding.base import Forwarding, kind_of
+from ep_layers.transport.forwarding.cpu import CpuForwarding
+from ep_layers.transport.forwarding.cuda import CudaForwarding
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.hardware import diagnostics, topology
 from ep_layers.transport.hardware.diagnostics import Diagnostic
@@ -156,12 +158,13 @@ class _Selector:
         if gpus:
             topology.require_fit(size, size, low_latency=False)
         rails = topology.in_pci_order(nodes, gpus)
-        transport = self._shared(
-            kind_of(rails), lambda: ForwardingTransport(rendezvous, device, rails, options.timeout)
+        forwarding = CudaForwarding if device.type == "cuda" else CpuForwarding
+        transport: Forwarding = self._shared(
+            kind_of(rails), lambda: forwarding(rendezvous, device, rails, options.timeout)
         )
         if gpus:
             try:
-                transport.map_node(rendezvous, gpus, options.timeout)
+                transport.map_node(rendezvous, gpus, options)
             except CannotMap:
                 if not transport.users:
                     self._group.transports.pop((kind_of(rails), device)).leave(failing=True)
