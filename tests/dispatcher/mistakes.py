@@ -108,7 +108,7 @@ def not_a_plan(env, case):
 
 def trips_that_may_reset(env, case, count):
     """Forwarding on GPUs connects afresh after some mistakes, which other tests' graphs prevent."""
-    forwards = env.transport == "forwarding" and env.uses_kernels
+    forwards = env.ranks_per_node and env.uses_kernels
     group = env.fresh_group() if forwards else env.group
     return [Trip(env, case, make_dispatcher(env, case, ep_group=group)) for _ in range(count)]
 

@@ -65,8 +65,8 @@ def pipeline(started: Iterable[Callable[[], object]]) -> None:
         previous = finish
 
 
-def kind_of(nodes: list[list[int]]) -> str:
-    return f"forwarding {zlib.crc32(repr(nodes).encode())}"
+def kind_of(name: str, nodes: list[list[int]]) -> str:
+    return f"{name} {zlib.crc32(repr(nodes).encode())}"
 
 
 class Forwarding(MessageLender[TablesT]):
@@ -75,7 +75,7 @@ class Forwarding(MessageLender[TablesT]):
     name = "forwarding"
 
     def _place_on(self, nodes: list[list[int]]) -> None:
-        self.kind, self._nodes = kind_of(nodes), sorted(map(sorted, nodes))
+        self.kind, self._nodes = kind_of(self.name, nodes), sorted(map(sorted, nodes))
         self._map = RailMap(nodes, self._group.rank, self.device)
 
     @property

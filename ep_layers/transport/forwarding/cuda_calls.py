@@ -17,7 +17,7 @@ from ep_layers.transport.base import Options, Request
 from ep_layers.transport.forwarding.base import Forwarding, TokenChunk, pipeline
 from ep_layers.transport.forwarding.intranode_cuda import CudaIntranode
 from ep_layers.transport.forwarding.kernel_planning import load_kernels
-from ep_layers.transport.forwarding.network import Network, Part
+from ep_layers.transport.forwarding.network import NcclNetwork, Network, Part
 from ep_layers.transport.forwarding.opening import Frame, Openings, Stance, Way
 from ep_layers.transport.forwarding.watch import Watch, new_board
 from ep_layers.transport.group import shutdown
@@ -49,8 +49,11 @@ class CudaCalls(Forwarding[TablesT]):
         with torch.inference_mode(False):
             board = new_board(self._group.size)
             self._ledger = board, torch.zeros((), dtype=torch.int64, device=device)
-        self._network = Network(rendezvous, device, self._map, timeout)
+        self._network = self._connect(rendezvous, board, timeout)
         self._watch = Watch(rendezvous, board, self._abort)
+
+    def _connect(self, rendezvous: Rendezvous, board: Tensor, timeout: float) -> Network:
+        return NcclNetwork(rendezvous, self.device, self._map, timeout)
 
     @abc.abstractmethod
     def _chunks_of(self, frame: Frame) -> list[TokenChunk] | None:

@@ -1,10 +1,9 @@
 """The network hop on GPUs: messages between the ranks of one rail.
 
-PyTorch connects the NCCL communicator, but the messages go through NCCL's own calls. Those take
-addresses, put rows and routes in one kernel, and stay clear of PyTorch's watchdog, which would end
-the process when a peer aborts. watch.py has their deadline.
+Nothing here has a deadline: watch.py has that.
 """
 
+import abc
 import concurrent.futures
 import ctypes
 import os
@@ -34,23 +33,13 @@ class Part(NamedTuple):
     moves_own: bool = True  # False: the own hop's rows keep their places, and nothing is moved
 
 
-class Network:
-    def __init__(
-        self, rendezvous: Rendezvous, device: torch.device, rails: RailMap, timeout: float
-    ) -> None:
+class Network(abc.ABC):
+    def __init__(self, device: torch.device, rails: RailMap) -> None:
         self.num_bytes = 0  # sent to other nodes, since the caller last cleared this
         self._device, self._own_hop = device, rails.own_hop
         self._captured = False
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._unjoined: list[torch.cuda.Event] = []
-        self._library = _load_nccl(rendezvous, timeout)
-        self._backends = Backends(rendezvous, timeout)
-        try:
-            self._backends.connect_nccl(device, rails.relays, _RELAY_SMS)
-        except BaseException:
-            self._backends.close(failing=True)
-            raise
-        self._communicator = self._backends.nccl_address
 
     def send(
         self, parts: list[Part], sends: list[int], receives: list[int], beside: bool = False
@@ -61,6 +50,7 @@ class Network:
         """
         origin = current_stream(self._device)
         self._captured |= torch.cuda.is_current_stream_capturing()
+        self.num_bytes += (sum(sends) - sends[self._own_hop]) * sum(p.row_bytes for p in parts)
         if not beside:
             self._launch(parts, sends, receives, origin.cuda_stream)
             return lambda: None
@@ -80,8 +70,40 @@ class Network:
         while self._unjoined:
             self._unjoined.pop().wait(current_stream(self._device))
 
+    @abc.abstractmethod
     def abort(self) -> None:
         """Afterwards nothing more leaves or arrives, and queued messages end unfinished."""
+
+    @abc.abstractmethod
+    def close(self, failing: bool) -> None: ...
+
+    @abc.abstractmethod
+    def _launch(
+        self, parts: list[Part], sends: list[int], receives: list[int], stream: int
+    ) -> None: ...
+
+
+class NcclNetwork(Network):
+    """PyTorch connects the communicator, but the messages go through NCCL's own calls.
+
+    Those take addresses, put rows and routes in one kernel, and stay clear of PyTorch's watchdog,
+    which would end the process when a peer aborts.
+    """
+
+    def __init__(
+        self, rendezvous: Rendezvous, device: torch.device, rails: RailMap, timeout: float
+    ) -> None:
+        super().__init__(device, rails)
+        self._library = _load_nccl(rendezvous, timeout)
+        self._backends = Backends(rendezvous, timeout)
+        try:
+            self._backends.connect_nccl(device, rails.relays, _RELAY_SMS)
+        except BaseException:
+            self._backends.close(failing=True)
+            raise
+        self._communicator = self._backends.nccl_address
+
+    def abort(self) -> None:
         self._communicator = 0  # which NCCL refuses
         concurrent.futures.wait([self._backends.abort_nccl()], _ABORT_SECONDS)
 
@@ -104,7 +126,6 @@ class Network:
                     if received:
                         status |= nccl.ncclRecv(target, received, _UINT8, hop, communicator, stream)
                 source, target = source + sent, target + received
-            self.num_bytes += (sum(sends) - sends[own]) * row_bytes
         if status | nccl.ncclGroupEnd():
             cause = nccl.ncclGetLastError(None).decode(errors="replace")
             raise RuntimeError(f"NCCL refused a message ({cause}); NCCL_DEBUG=WARN says more")
