@@ -88,7 +88,9 @@ def test_eager_ranks_work_with_ranks_that_replay(env):
         eager = Trip(env, case, dispatcher)
         if env.rank == CULPRIT:
             eager.inputs["ids"] = eager.inputs["ids"].float()
-        (eager.run if env.rank == CULPRIT else captured.graph.replay)()
+            eager.forward().y.sum().backward()
+        else:
+            captured.graph.replay()
         judge_error(env, caught(dispatcher.check), ep.InvalidInput, "topk_idx")
         assert (eager if env.rank == CULPRIT else captured.trip).y.isnan().all()
         judge_results(env, [case], [captured.replay(case)])
