@@ -9,6 +9,7 @@ from ep_layers.tools.expect.traffic import FORWARDS, KERNEL_US, Prediction, Shap
 _LAUNCH_US, _REPLAYED_LAUNCH_US = 9, 2
 _MESSAGE_US = 20
 _HOST_EXCHANGE_US = 100
+_SYNCHRONIZATION_US = 200
 
 
 class _Steps(NamedTuple):
@@ -38,7 +39,8 @@ def fixed_costs_us(transport: str, shape: Shape) -> tuple[float, float]:
         return on_host + steps.messages * _MESSAGE_US
 
     dynamic, static, combine = _STEPS["forwarding" if transport in FORWARDS else transport]
-    return cost_of(dynamic if shape.max_tokens is None else static), cost_of(combine)
+    dispatch = cost_of(static) if shape.max_tokens else cost_of(dynamic) + _SYNCHRONIZATION_US
+    return dispatch, cost_of(combine)
 
 
 def moving_us(hardware: Hardware, prediction: Prediction, operation: str) -> float:
