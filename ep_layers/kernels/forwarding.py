@@ -25,6 +25,7 @@ from ep_layers.validation import MAX_SIZE
 PIECE_TOKENS = 32
 COLUMNS_AT_A_TIME = 128
 
+_NO_HOOKS = None, None, None
 _PIECE = tl.constexpr(PIECE_TOKENS)
 _WIDE = tl.constexpr(COLUMNS_AT_A_TIME)
 _TILE = tl.constexpr(32)
@@ -35,7 +36,7 @@ _MAX_ROWS = tl.constexpr(MAX_SIZE)
 
 
 class Launches:
-    """Launches the kernels for one device, on its current stream and inside `context_of` it.
+    """Launches the kernels for one device, which must be current, on its current stream.
 
     Each kernel takes tensors, always of the same dtypes, and then 32-bit numbers.
     """
@@ -56,7 +57,8 @@ class Launches:
             self._compiled[id(kernel)] = kernel[blocks,](*tensors, *numbers, **options)
         else:  # Triton would ask the driver about a tensor, but takes an address as it is
             stream = internals.raw_stream(self._index)
-            compiled[blocks, 1, 1](*map(Tensor.data_ptr, tensors), *numbers, stream=stream)
+            handles = stream, compiled.function, compiled.packed_metadata, *_NO_HOOKS
+            compiled.run(blocks, 1, 1, *handles, *map(Tensor.data_ptr, tensors), *numbers)
 
 
 def _unspecialized(function):

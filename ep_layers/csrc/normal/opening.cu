@@ -8,6 +8,7 @@
 // Flags.
 //   header_flags[r]  publishes that r's earlier operations have ended, so it reads no landing area.
 //   data_flags[r]    publishes the messages that r has stored in this rank's landing area.
+//   Board::held      publishes every rank's opening to the host.
 //   Board::released  publishes that NCCL has been aborted. The wait for it has no deadline, because
 //                    nothing that is queued behind it may run before then. The host has one.
 #include "../common/results.cuh"
@@ -18,6 +19,11 @@ namespace ep {
 namespace {
 
 constexpr int kHeaderWords = sizeof(Header) / 8, kOpeningWords = sizeof(Opening) / 8;
+
+// It publishes nothing: the host reads the rest much later, or after the kernel has ended.
+__device__ void note(uint64_t* word, uint64_t number) {
+  *static_cast<volatile uint64_t*>(word) = number;
+}
 
 __global__ __launch_bounds__(kNumThreads) void post_opening(const __grid_constant__ PostArgs args) {
   const Ledger& ledger = args.ledger;
@@ -40,7 +46,7 @@ __global__ __launch_bounds__(kNumThreads) void post_opening(const __grid_constan
   if (lane_idx() != 0) return;
   const uint64_t number = ++*ledger.num_calls;
   ledger.board->operations[number % 2] = args.op.header.operation;
-  store_release_system(&ledger.board->began, number);
+  note(&ledger.board->began, number);
   const int64_t now = now_ns();
   add_relaxed_gpu(&ledger.totals->busy_ns, -now);
   add_relaxed_gpu(&ledger.totals->wait_ns, -now);
@@ -147,9 +153,8 @@ __global__ __launch_bounds__(kNumThreads) void gather_openings(
       const uint64_t number = *ledger.num_calls;
       *ledger.verdict = {static_cast<int64_t>(number), found.fails};
       if (found.fails) ledger.board->failed = number;
-      if (has_heard) {
-        store_release_system(found.holds ? &ledger.board->held : &ledger.board->opened, number);
-      }
+      if (has_heard && !found.holds) note(&ledger.board->opened, number);
+      if (has_heard && found.holds) store_release_system(&ledger.board->held, number);
       while (found.holds && !load_acquire_system(&ledger.board->released)) __nanosleep(500'000);
     }
   }
@@ -175,7 +180,7 @@ __global__ __launch_bounds__(kNumThreads) void close_call(const __grid_constant_
   add_relaxed_gpu(&ledger.totals->calls, args.calls);
   add_relaxed_gpu(&ledger.totals->network_bytes, args.network_bytes);
   add_relaxed_gpu(&ledger.totals->busy_ns, now_ns());
-  store_release_system(&ledger.board->ended, *ledger.num_calls);
+  note(&ledger.board->ended, *ledger.num_calls);
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ from ep_layers.transport.forwarding.planning import Counted, Placed, State
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.header import Header, diagnose
 from ep_layers.transport.lending import Holdings, Own
-from ep_layers.transport.peer.inflight import address, current_stream, packed
+from ep_layers.transport.peer.inflight import address, current_stream, new_on_current_gpu, packed
 
 _ALIGNMENT = 128
 
@@ -169,7 +169,7 @@ class CudaForwarding(CudaCalls[_Tables]):
         """Open the call and plan it. No tables: this rank has waited, and the opening failed."""
         openings, node, report = self._openings, self._node, counted.message
         num_words = node.num_state_words + 2 * request.options.num_experts // self._group.size
-        state = report.new_empty(num_words, dtype=torch.int32)
+        state = new_on_current_gpu((num_words,), torch.int32)
         reports = openings.open(
             request,
             frame,
@@ -244,7 +244,7 @@ class CudaForwarding(CudaCalls[_Tables]):
     ) -> Part:
         """The rows that stay in this node go straight to the landing area."""
         target, num_rows = landed.base + self._node.place * landed.stride, sum(chunk.sends)
-        wire = x.new_empty(num_rows * wire_bytes, dtype=torch.uint8)
+        wire = new_on_current_gpu((num_rows * wire_bytes,), torch.uint8)
         if num_rows and x.shape[0]:
             args = ForwardingArgs(
                 launch_args.plan_args(num_tokens=num_rows),
@@ -274,9 +274,7 @@ class CudaForwarding(CudaCalls[_Tables]):
         def start(chunk: TokenChunk, step: CudaStep) -> Callable[[], None]:
             sums, values = node.collect(request, step, inputs)
             rows_at = _aligned(sum(chunk.sends) * widths[1])  # after the values
-            returned = tables.state.new_empty(
-                rows_at + sum(chunk.sends) * row_bytes, dtype=torch.uint8
-            )
+            returned = new_on_current_gpu((rows_at + sum(chunk.sends) * row_bytes,), torch.uint8)
             values_at, rows_at = returned.data_ptr(), returned.data_ptr() + rows_at
             parts = [] if sums is None else [Part(sums, rows_at, row_bytes, moves_own=False)]
             parts += [] if values is None else [Part(values, values_at, widths[1])]
@@ -332,7 +330,7 @@ class CudaForwarding(CudaCalls[_Tables]):
         """Before the opening, which can still report a lack of memory. The allocator keeps it."""
         rows = sorted([sum(chunk.sends) + sum(chunk.receives) for chunk in chunks])[-2:]
         num_bytes = sum(rows) * (frame.row_bytes + frame.extra_bytes)
-        torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
+        new_on_current_gpu((num_bytes,), torch.uint8)
 
     def _cut(self, request: Request, new: NewDispatch) -> Cut:
         row_bytes = request.header.hidden * request.header.row_dtype.itemsize

@@ -31,7 +31,13 @@ from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.hardware.topology import Gpu, refuse_capture
 from ep_layers.transport.header import Header, Operation
 from ep_layers.transport.peer.channel import Channel, LaunchArgs, WindowSize
-from ep_layers.transport.peer.inflight import InFlightTensors, address, current_stream, packed
+from ep_layers.transport.peer.inflight import (
+    InFlightTensors,
+    address,
+    current_stream,
+    new_on_current_gpu,
+    packed,
+)
 from ep_layers.transport.peer.lending import LendingTransport
 from ep_layers.transport.peer.window import Blocks, CannotMap, Peers
 from ep_layers.transport.stats import INTRANODE, direction_of
@@ -168,7 +174,7 @@ class CudaIntranode(LendingTransport):
         """A function that says whether all kernels have ended."""
         return self._channel.finishing()
 
-    # Streams. A blocking call stays on the caller's.
+    # Streams. A blocking call stays on the caller's. Either way, the device is current in a call.
 
     def raw_stream(self) -> int:
         return internals.raw_stream(self.device.index)
@@ -202,7 +208,7 @@ class CudaIntranode(LendingTransport):
     def new_result(self, shape: tuple[int, ...], *, dtype: torch.dtype) -> Tensor:
         """A tensor for the caller."""
         if (queued := self._queued) is None:
-            return torch.empty(shape, dtype=dtype, device=self.device)
+            return new_on_current_gpu(shape, dtype)
         with torch.cuda.stream(queued.origin):
             tensor = queued.new(shape, dtype)
         # Its memory may have been in use there, and deterministic mode may fill it there.
@@ -220,7 +226,9 @@ class CudaIntranode(LendingTransport):
         # First come 16 bytes for the count and the offset of the one expert.
         num_words = 4 + self._native.state_words(num_tokens * top_k, 1)
         num_words += -num_words % 4
-        memory = routes.new_empty(num_words + self._native.list_words(num_visits, num_routes))
+        memory = new_on_current_gpu(
+            (num_words + self._native.list_words(num_visits, num_routes),), torch.int32
+        )
         args = launch_args.plan_args(
             state=memory.data_ptr() + 16,
             num_tokens=num_tokens,

@@ -1,7 +1,6 @@
 """The planning kernels against the planner in PyTorch's operations, on one rank of a group."""
 
 import dataclasses
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -112,14 +111,14 @@ def _tables(kind, call, device, has_failed=False):
     }
 
 
-def _junk(tensor, *shape, new_empty=torch.Tensor.new_empty, **options):
-    return new_empty(tensor, *shape, **options).fill_(77)
-
-
 def check_kernels(call, device):
-    expected = _tables(Planner, call, "cpu")
-    with mock.patch.object(torch.Tensor, "new_empty", _junk):  # so that a gap shows
-        found = _tables(kernel_planning.KernelPlanner, call, device)
+    def with_junk(rails, pending):  # so that a gap shows
+        planner = kernel_planning.KernelPlanner(rails, pending)
+        new = planner._new
+        planner._new = lambda shape, dtype: new(shape, dtype).fill_(77)
+        return planner
+
+    expected, found = _tables(Planner, call, "cpu"), _tables(with_junk, call, device)
     torch.testing.assert_close(
         found, expected, rtol=0, atol=0, check_device=False, msg=lambda text: f"{call}: {text}"
     )
