@@ -190,6 +190,18 @@ class Extension:
         stream: int,
         /,
     ) -> None: ...
+    def sum_over_ranks(
+        self,
+        num_local_experts: int,
+        num_ranks: int,
+        rank: int,
+        counts: int,
+        rank_prefix: int,
+        totals: int,
+        device: int,
+        stream: int,
+        /,
+    ) -> None: ...
     def find_ends(
         self,
         num_local_experts: int,

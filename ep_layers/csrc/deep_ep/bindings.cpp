@@ -50,6 +50,13 @@ void unpack_routes(SizesTuple sizes, Address words, Address end, IdsTuple ids, A
          device, stream);
 }
 
+void sum_over_ranks(int num_local_experts, int num_ranks, int rank, Address counts,
+                    Address rank_prefix, Address totals, int device, Address stream) {
+  launch(SumArgs{num_local_experts, num_ranks, rank, at<int>(counts), at<int>(rank_prefix),
+                 at<int>(totals)},
+         device, stream);
+}
+
 void find_ends(int num_local_experts, Address counts, Address offsets, Address ends, Address totals,
                int device, Address stream) {
   launch(EndsArgs{num_local_experts, at<int64_t>(counts), at<int>(offsets), at<int>(ends),
@@ -64,6 +71,7 @@ void bind(pybind11::module_& module) {
   module.def("count_routes", count_routes, without_gil);
   module.def("pack_routes", pack_routes, without_gil);
   module.def("unpack_routes", unpack_routes, without_gil);
+  module.def("sum_over_ranks", sum_over_ranks, without_gil);
   module.def("find_ends", find_ends, without_gil);
 }
 

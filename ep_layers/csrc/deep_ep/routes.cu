@@ -167,6 +167,21 @@ __global__ void unpack(const UnpackArgs args) {
   sum_counts(args);
 }
 
+__global__ void sum_over_ranks(const SumArgs args) {
+  const int num_ranks = args.num_ranks, num_local = args.num_local_experts;
+  const int64_t width = num_ranks * (1 + num_local);
+  for_each(num_ranks + num_local, [&](int i) {
+    const int* column = args.counts + i + (i < num_ranks ? 0 : args.rank * num_local);
+    int sum = 0;
+#pragma unroll 8
+    for (int sender = 0; sender < num_ranks; ++sender) {
+      sum += __ldg(column + sender * width);
+      if (i < num_ranks) args.rank_prefix[sender * num_ranks + i] = sum;
+    }
+    if (i >= num_ranks) args.totals[i - num_ranks] = sum;
+  });
+}
+
 __global__ void find_ends(const EndsArgs args) {
   for_each(args.num_local_experts, [&](int local) {
     const int count = args.counts[local];
@@ -228,6 +243,11 @@ void launch(const UnpackArgs& args, int device, uintptr_t stream) {
   DeviceGuard guard(device);
   const Sizes& sizes = args.sizes;
   run(unpack, args, int64_t{sizes.num_rows} * (sizes.top_k + sizes.num_scales), stream);
+}
+
+void launch(const SumArgs& args, int device, uintptr_t stream) {
+  DeviceGuard guard(device);
+  run(sum_over_ranks, args, args.num_ranks + args.num_local_experts, stream);
 }
 
 void launch(const EndsArgs& args, int device, uintptr_t stream) {

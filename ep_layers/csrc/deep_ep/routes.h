@@ -59,6 +59,13 @@ struct UnpackArgs {
   int* totals;  // [E/R], to which the counts are added; or null
 };
 
+struct SumArgs {
+  int num_local_experts, num_ranks, rank;
+  const int* counts;  // [R, R + E]: every rank's, as CountArgs has them
+  int* rank_prefix;   // [R, R]: the running sums, over the senders, of the tokens for each rank
+  int* totals;        // [E/R]: the routes to each local expert, in pinned host memory
+};
+
 struct EndsArgs {
   int num_local_experts;
   const int64_t* counts;
@@ -77,6 +84,7 @@ struct OriginsArgs {
 void launch(const CountArgs& args, int device, uintptr_t stream);
 void launch(const PackArgs& args, int device, uintptr_t stream);
 void launch(const UnpackArgs& args, int device, uintptr_t stream);
+void launch(const SumArgs& args, int device, uintptr_t stream);
 void launch(const EndsArgs& args, int device, uintptr_t stream);
 void launch(const OriginsArgs& args, int device, uintptr_t stream);
 

@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ep_layers.autograd import resend
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.errors import CapacityExceeded, EPError, InvalidInput
+from ep_layers.transport.base import TransportPlan, transport_plan
 from ep_layers.transport.header import Operation
 from ep_layers.validation import check_group, check_tensor
 
@@ -29,6 +31,9 @@ class Dispatchers:
         self._made: dict[tuple[object, ...], Dispatcher] = {}
         self._tells_limits_apart, self._closed = tells_limits_apart, False
         self._everyone: dict[torch.device, Tensor] = {}
+        self._last_gather: TransportPlan | None = None
+        self._kept_gather: TransportPlan | None = None
+        self._on_host: dict[tuple[int, torch.device], Tensor] = {}
 
     def get(
         self,
@@ -62,13 +67,31 @@ class Dispatchers:
         return self.get(self.num_ranks, "normal", self.num_ranks, None, 1)
 
     def gather(self, words: Tensor) -> Tensor:
-        """Every rank's int32 `words` [W] as [R, W], in one launch and with no synchronization."""
+        """Every rank's int32 `words` [1, W] as [R, W], in one launch with no synchronization."""
+        gatherer, row, plan = self.gatherer(), words.view(torch.float32), self._kept_gather
+        if plan is not None and plan.transport is connection_of(gatherer).transport_for(row):
+            self._last_gather = plan
+            return resend(connection_of(gatherer), row, plan).view(torch.int32)
         if (ids := self._everyone.get(words.device)) is None:
             with torch.inference_mode(False):  # the copy ends before any stream reads it
                 ids = torch.tensor([range(self.num_ranks)], dtype=torch.int32, device=words.device)
             self._everyone[words.device] = ids
-        row, unread = words[None].view(torch.float32), ids.view(torch.float32)
-        return self.gatherer().dispatch(row, ids, unread).tokens.view(torch.int32)
+        got = gatherer.dispatch(row, ids, ids.view(torch.float32))
+        self._last_gather = transport_plan(got.plan)
+        return got.tokens.view(torch.int32)
+
+    def keep_gather_plan(self) -> None:
+        """For all ranks together, once they know that the last gather has succeeded."""
+        self._kept_gather = self._last_gather
+
+    def host_words(self, size: int, device: torch.device) -> Tensor:
+        """int32 words on the CPU that `device` can write, which all calls share."""
+        if (words := self._on_host.get((size, device))) is None:
+            with torch.inference_mode(False):
+                pinned = device.type == "cuda"
+                words = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=pinned)
+            self._on_host[size, device] = words
+        return words
 
     def any_of(self, mode: str) -> Dispatcher | None:
         return next((each for each in self._made.values() if each.mode == mode), None)
@@ -82,7 +105,7 @@ class Dispatchers:
             dispatcher.check()
 
     def close(self) -> None:
-        self._closed = True
+        self._closed, self._last_gather, self._kept_gather = True, None, None
         while self._made:
             self._made.popitem()[1].close()
 

@@ -190,7 +190,7 @@ class ElasticBuffer(metaclass=_RefusingOtherCalls):
             with_cpu_sync: Whether the CPU waits too.
             use_comm_stream, sequential: Ignored.
         """
-        word = torch.zeros(1, dtype=torch.int32, device=self._mode.device())
+        word = torch.zeros(1, 1, dtype=torch.int32, device=self._mode.device())
         self._streams.run(lambda: (self._dispatchers.gather(word),), (word,), None, False)
         if with_cpu_sync:
             self.check()

@@ -106,8 +106,10 @@ class ElasticMode:
             call.totals.add_(handle.num_unaligned_recv_tokens_per_expert)
         if isinstance(layout, ExpertLayout):
             return expert_layout.dispatch_again(layout, x, weights, column_major)
-        unpacked = rank_layout.resend_routes(layout, x, handle.topk_idx, weights, column_major)
-        return rank_layout.send_rows(layout, x, unpacked)
+        layout = rank_layout.resend_routes(layout, x, handle.topk_idx, weights)
+        values = rank_layout.send_rows(layout, x)
+        unpacked = rank_layout.unpack(layout, x, handle.topk_idx, weights, column_major)
+        return rank_layout.arrival(values, unpacked)
 
     def combine(
         self, x: Tensor, handle: EPHandle, weights: Tensor | None, bias: Bias, num_sms: int
@@ -199,15 +201,14 @@ def _send_by_rank(
 ) -> _Sent:
     place = rank_layout.place_of(dispatcher)
     tally = routes.new_tally(place, ids, alignment, call.totals)
-    layout, unpacked = rank_layout.send_routes(
-        dispatcher, call.x, ids, call.topk_weights, call.column_major, tally
-    )
+    layout = rank_layout.send_routes(dispatcher, call.x, ids, call.topk_weights, tally)
+    unpacked = rank_layout.unpack(layout, call.x, ids, call.topk_weights, call.column_major, tally)
     counts, expert_ends, rank_ends = tally.parts(place)
     counts_cpu, copied = counts, None
     if waits and counts.is_cuda:
         counts_cpu = counts.to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream(counts.device).record_event()
-    arrival = rank_layout.send_rows(layout, call.x, unpacked)
+    arrival = rank_layout.arrival(rank_layout.send_rows(layout, call.x), unpacked)
     if copied is not None:
         copied.synchronize()
     attributes = {

@@ -97,7 +97,7 @@ class EPHandle:
         layout, top_k, num_tokens = self._layout, self.topk_idx.shape[1], self.num_recv_tokens
         rows = self.topk_idx.new_full((num_tokens + 1, top_k), NONE, dtype=torch.int32)
         if isinstance(layout, RankLayout):
-            sources = routes.sources_of(layout.words, layout.end, top_k)
+            sources = routes.sources_of(layout.words, layout.ends, top_k)
             owners = (
                 layout.words.view(torch.int32)[:, :top_k] // layout.dispatcher.num_local_experts
             )

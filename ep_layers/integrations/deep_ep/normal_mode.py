@@ -61,7 +61,8 @@ def layout(
     num_local = local_experts("num_experts", num_experts, num_ranks)
     check_tensor("topk_idx", topk_idx, ("T", "K"), INDEX_DTYPES, None)
     counts, in_rank = routes.count(routes.Place(num_local, num_ranks, 0), topk_idx)
-    return counts[:num_ranks], None, counts[num_ranks:], in_rank
+    per_rank, per_expert = counts.split_with_sizes((num_ranks, num_experts))
+    return per_rank, None, per_expert, in_rank
 
 
 def dispatch(
@@ -82,18 +83,18 @@ def dispatch(
         start_refused_dispatch(None, stand_in, str(error), nothing, nothing)
         raise
 
-    num_local = routing.num_local
-    counts = dispatchers.gather(torch.cat([routing.per_rank, routing.per_expert]))
-    counts_cpu = counts.to("cpu", non_blocking=True)  # complete once a later dispatch has waited
+    place = routes.Place(routing.num_local, num_ranks, dispatchers.rank)
+    counts = dispatchers.gather(_joined(routing.per_rank, routing.per_expert))
+    totals = dispatchers.host_words(place.num_local, device)  # filled once a dispatch has waited
+    rank_prefix_matrix = routes.sum_over_ranks(place, counts, totals)
 
-    dispatcher = with_sms(dispatchers.get(num_local * num_ranks), num_sms)
+    dispatcher = with_sms(dispatchers.get(place.num_local * num_ranks), num_sms)
     if connection_of(dispatcher).transport is None:  # a rank that refused would not connect it
         rank_layout.send_unweighted(stand_in, counts.view(torch.float32)[:0], counts[:0])
     received, plan = _send(dispatcher, x, given, routing)
-    first = num_ranks + dispatchers.rank * num_local
-    per_expert = counts_cpu[:, first : first + num_local].sum(0).tolist()
-    handle = NormalHandle(counts[:, :num_ranks].cumsum(0, dtype=torch.int32), dispatcher, plan)
-    return Received(*received, [count + -count % alignment for count in per_expert], handle)
+    dispatchers.keep_gather_plan()
+    per_expert = [count + -count % alignment for count in totals.tolist()]
+    return Received(*received, per_expert, NormalHandle(rank_prefix_matrix, dispatcher, plan))
 
 
 def dispatch_static(
@@ -148,10 +149,10 @@ def _send(
     dispatcher: Dispatcher, x: Rows, given: RoutingArguments, routing: _CheckedRouting
 ) -> tuple[Arrival, Plan]:
     if given.topk_idx is not None:
-        layout, unpacked = rank_layout.send_routes(
-            dispatcher, x, given.topk_idx, given.topk_weights
-        )
-        return rank_layout.send_rows(layout, x, unpacked), layout.plan
+        layout = rank_layout.send_routes(dispatcher, x, given.topk_idx, given.topk_weights)
+        values = rank_layout.send_rows(layout, x)  # first, since the GPU may be waiting for it
+        unpacked = rank_layout.unpack(layout, x, given.topk_idx, given.topk_weights)
+        return rank_layout.arrival(values, unpacked), layout.plan
     in_rank = routing.is_token_in_rank
     firsts = torch.arange(0, dispatcher.num_experts, routing.num_local, device=in_rank.device)
     got = rank_layout.send_unweighted(
@@ -159,6 +160,19 @@ def _send(
     )
     scales = rows.send_scales(dispatcher, got.plan, x, False)
     return Arrival(rows.arrived(got.tokens, scales), None, None), got.plan
+
+
+def _joined(first: Tensor, second: Tensor) -> Tensor:
+    """Both as one row. That takes no launch where they lie as `layout` has left them."""
+    length, width = first.numel(), first.numel() + second.numel()
+    if (
+        type(first) is type(second) is Tensor
+        and first.stride() == second.stride() == (1,)
+        and first.storage_offset() + length == second.storage_offset()
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    ):
+        return first.as_strided((1, width), (width, 1))
+    return torch.cat([first, second])[None]
 
 
 def _open(dispatchers: Dispatchers, handle: object, num_sms: int) -> NormalHandle:
@@ -174,7 +188,7 @@ def _check(
     x: Rows, given: RoutingArguments, num_ranks: int, device: torch.device | None
 ) -> _CheckedRouting:
     rows.check_rows(x, "T", device)
-    num_tokens, int32 = len(rows.values_of(x)), [torch.int32]
+    num_tokens, int32 = rows.values_of(x).shape[0], [torch.int32]
     per_rank, per_expert, in_rank, ids, weights = given
     per_rank = check_tensor("num_tokens_per_rank", per_rank, [num_ranks], int32, device)
     per_expert = check_tensor("num_tokens_per_expert", per_expert, ["E"], int32, device)
@@ -183,5 +197,5 @@ def _check(
     if ids is not None or weights is not None:
         ids = check_tensor("topk_idx", ids, (num_tokens, "K"), INDEX_DTYPES, device)
         check_tensor("topk_weights", weights, ids.shape, [torch.float32], device)
-    num_local = local_experts("num_tokens_per_expert", len(per_expert), num_ranks)
+    num_local = local_experts("num_tokens_per_expert", per_expert.shape[0], num_ranks)
     return _CheckedRouting(per_rank, per_expert, in_rank, num_local)

@@ -22,7 +22,7 @@ class RankLayout(NamedTuple):
     dispatcher: Dispatcher
     plan: Plan
     words: Tensor  # [N, W], as they arrived
-    end: Tensor  # [1]: how many rows are tokens
+    ends: Tensor  # [L]: the last of them says how many rows are tokens
 
 
 class Arrival(NamedTuple):
@@ -41,34 +41,51 @@ def send_unweighted(dispatcher: Dispatcher, x: Tensor, ids: Tensor) -> Dispatche
 
 
 def send_routes(
-    dispatcher: Dispatcher,
+    dispatcher: Dispatcher, x: Rows, ids: Tensor, weights: Tensor | None, tally: Tally | None = None
+) -> RankLayout:
+    """The first transfer of a new handle."""
+    firsts, words = routes.pack(place_of(dispatcher), ids, weights, rows.scales_of(x), tally)
+    if weights is None:
+        got = send_unweighted(dispatcher, words, firsts)
+    else:  # they only save an allocation
+        got = dispatcher.dispatch(words, firsts, weights)
+    return RankLayout(dispatcher, rows.sparing_tail(got.plan), got.tokens, got.offsets)
+
+
+def resend_routes(layout: RankLayout, x: Rows, ids: Tensor, weights: Tensor | None) -> RankLayout:
+    """The same on a cached handle. It is a transfer only if there are weights or scales."""
+    if (scales := rows.scales_of(x)) is None and weights is None:
+        return layout
+    words = routes.pack(place_of(layout.dispatcher), ids, weights, scales, None).words
+    return layout._replace(words=resend(connection_of(layout.dispatcher), words, layout.plan))
+
+
+def send_rows(layout: RankLayout, x: Rows) -> Tensor:
+    """The second transfer."""
+    return resend(connection_of(layout.dispatcher), rows.carried(x), layout.plan)
+
+
+def unpack(
+    layout: RankLayout,
     x: Rows,
     ids: Tensor,
     weights: Tensor | None,
     column_major: bool = False,
     tally: Tally | None = None,
-) -> tuple[RankLayout, Unpacked]:
-    """The first transfer of a new handle."""
-    packed = routes.pack(place_of(dispatcher), ids, weights, rows.scales_of(x), tally)
-    got = send_unweighted(dispatcher, packed.words, packed.firsts)
-    layout = RankLayout(dispatcher, rows.sparing_tail(got.plan), got.tokens, got.offsets[-1:])
-    return layout, _unpack(layout, got.tokens, x, ids, weights, column_major, tally)
-
-
-def resend_routes(
-    layout: RankLayout, x: Rows, ids: Tensor, weights: Tensor | None, column_major: bool
 ) -> Unpacked:
-    """The same on a cached handle. It is a transfer only if there are weights or scales."""
+    """The words that have arrived, in the form of those that this rank has sent."""
     words, scales = layout.words, rows.scales_of(x)
-    if weights is not None or scales is not None:
-        words = routes.pack(place_of(layout.dispatcher), ids, weights, scales, None).words
-        words = resend(connection_of(layout.dispatcher), words, layout.plan)
-    return _unpack(layout, words, x, ids, weights, column_major, None)
+    shape = words.shape[0], ids.shape[1]
+    out = Unpacked(
+        routes.new_empty(words, shape, ids.dtype),
+        None if weights is None else routes.new_empty(words, shape, weights.dtype),
+        None if scales is None else rows.new_scales(scales, shape[0], column_major),
+    )
+    routes.unpack(place_of(layout.dispatcher), words, layout.ends, out, tally)
+    return out
 
 
-def send_rows(layout: RankLayout, x: Rows, unpacked: Unpacked) -> Arrival:
-    """The second transfer."""
-    values = resend(connection_of(layout.dispatcher), rows.carried(x), layout.plan)
+def arrival(values: Tensor, unpacked: Unpacked) -> Arrival:
     return Arrival(rows.arrived(values, unpacked.scales), unpacked.ids, unpacked.weights)
 
 
@@ -80,22 +97,3 @@ def combine(
     for bias in biases:
         y += bias
     return y, weights
-
-
-def _unpack(
-    layout: RankLayout,
-    words: Tensor,
-    x: Rows,
-    ids: Tensor,
-    weights: Tensor | None,
-    column_major: bool,
-    tally: Tally | None,
-) -> Unpacked:
-    shape, scales = (len(words), ids.shape[1]), rows.scales_of(x)
-    out = Unpacked(
-        ids.new_empty(shape),
-        None if weights is None else weights.new_empty(shape),
-        None if scales is None else rows.new_scales(scales, len(words), column_major),
-    )
-    routes.unpack(place_of(layout.dispatcher), words, layout.end, out, tally)
-    return out

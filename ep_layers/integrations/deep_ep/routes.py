@@ -51,17 +51,25 @@ class Unpacked(NamedTuple):
     scales: Tensor | None  # [N, S], with any strides
 
 
+def new_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """As like.new_empty, for one or two dimensions, at a fraction of its cost to the host."""
+    if like.is_cuda and like.get_device() == internals.current_device():
+        strides = (shape[1] or 1, 1) if len(shape) > 1 else (1,)
+        return internals.empty_strided_cuda(shape, strides, dtype)
+    return torch.empty(shape, dtype=dtype, device=like.device)
+
+
 def new_tally(place: Place, like: Tensor, alignment: int, totals: Tensor | None) -> Tally:
     size = 2 * place.num_local + place.num_ranks + 1
-    return Tally(like.new_empty(size, dtype=torch.int32), alignment, totals)
+    return Tally(new_empty(like, (size,), torch.int32), alignment, totals)
 
 
 def count(place: Place, ids: Tensor) -> tuple[Tensor, Tensor]:
     """The tokens for each rank and the routes for each expert [R + E], and `in_rank` [T, R]."""
     num_local, num_ranks, _ = place
     if _has_kernels(ids.device):
-        counts = ids.new_empty(num_ranks * (1 + num_local), dtype=torch.int32)
-        in_rank, ids = ids.new_empty((len(ids), num_ranks), dtype=torch.bool), packed(ids)
+        counts = new_empty(ids, (num_ranks * (1 + num_local),), torch.int32)
+        in_rank, ids = new_empty(ids, (ids.shape[0], num_ranks), torch.bool), packed(ids)
         kernels.extension().count_routes(
             _sizes(place, ids), _ids(ids), counts.data_ptr(), in_rank.data_ptr(), *_stream(ids)
         )
@@ -71,6 +79,23 @@ def count(place: Place, ids: Tensor) -> tuple[Tensor, Tensor]:
     in_rank = bins.new_zeros(len(bins), num_ranks + 2, dtype=torch.bool)
     in_rank = in_rank.scatter_(1, (bins + num_local - 1) // num_local, True)[:, 1:-1].contiguous()
     return torch.cat([in_rank.sum(0, dtype=torch.int32), per_expert]), in_rank
+
+
+def sum_over_ranks(place: Place, counts: Tensor, totals: Tensor) -> Tensor:
+    """From every rank's counts [R, R + E], the running sums of the tokens for each rank [R, R].
+
+    The routes to each local expert go to `totals` [L], which is on the CPU, and pinned if the
+    counts are on a GPU. It is filled in the order of the stream.
+    """
+    num_local, num_ranks, rank = place
+    if _has_kernels(counts.device):
+        counts, prefix = packed(counts), new_empty(counts, (num_ranks, num_ranks), torch.int32)
+        pointers = counts.data_ptr(), prefix.data_ptr(), totals.data_ptr()
+        kernels.extension().sum_over_ranks(*place, *pointers, *_stream(counts))
+        return prefix
+    own = counts.narrow(1, num_ranks + rank * num_local, num_local)
+    totals.copy_(own.sum(0, dtype=torch.int32), non_blocking=True)
+    return counts[:, :num_ranks].cumsum(0, dtype=torch.int32)
 
 
 def pack(
@@ -83,8 +108,8 @@ def pack(
     if _has_kernels(ids.device):
         ids, weights = packed(ids), None if weights is None else packed(weights)
         scales = scales if scales is None or type(scales) is Tensor else packed(scales)
-        firsts = torch.empty_like(ids)
-        words = ids.new_empty((num_tokens, num_words), dtype=torch.float32)
+        firsts = new_empty(ids, (num_tokens, top_k), ids.dtype)
+        words = new_empty(ids, (num_tokens, num_words), torch.float32)
         kernels.extension().pack_routes(
             _sizes(place, ids, scales, num_words),
             _ids(ids),
@@ -112,14 +137,14 @@ def pack(
     return Packed(torch.where(is_bad, ids, firsts.masked_fill_(repeats, NONE)), words)
 
 
-def unpack(place: Place, words: Tensor, end: Tensor, out: Unpacked, tally: Tally | None) -> None:
-    """`end` [1] says how many of the rows of `words` are tokens."""
+def unpack(place: Place, words: Tensor, ends: Tensor, out: Unpacked, tally: Tally | None) -> None:
+    """The last of `ends`, which are int32, says how many of the rows of `words` are tokens."""
     if _has_kernels(words.device):
         words = packed(words)
         kernels.extension().unpack_routes(
             _sizes(place, out.ids, out.scales, words.shape[1]),
             words.data_ptr(),
-            end.data_ptr(),
+            ends.data_ptr() + 4 * ends.stride(0) * (ends.numel() - 1),
             _ids(out.ids),
             address(out.weights),
             _scales(out.scales),
@@ -130,7 +155,7 @@ def unpack(place: Place, words: Tensor, end: Tensor, out: Unpacked, tally: Tally
         )
         return
     top_k, num_local, words = out.ids.shape[1], place.num_local, words.view(torch.int32)
-    is_spare = (torch.arange(len(words), device=words.device) >= end)[:, None]
+    is_spare = (torch.arange(len(words), device=words.device) >= ends[-1])[:, None]
     ids = words[:, :top_k] - place.rank * num_local
     elsewhere = (ids < 0) | (ids >= num_local) | is_spare
     out.ids.copy_(ids.masked_fill_(elsewhere, NONE))
@@ -143,14 +168,14 @@ def unpack(place: Place, words: Tensor, end: Tensor, out: Unpacked, tally: Tally
         counts, expert_ends, rank_ends = tally.parts(place)
         counts.copy_(_histogram(ids + 1, num_local + 1)[1:])
         expert_ends.copy_((counts + -counts % tally.alignment).cumsum(0))
-        rank_ends.copy_(running_sum_by_rank(sources_of(words, end, top_k)[:, 0], place.num_ranks))
+        rank_ends.copy_(running_sum_by_rank(sources_of(words, ends, top_k)[:, 0], place.num_ranks))
         if tally.totals is not None:
             tally.totals.add_(counts)
 
 
-def sources_of(words: Tensor, end: Tensor, top_k: int) -> Tensor:
+def sources_of(words: Tensor, ends: Tensor, top_k: int) -> Tensor:
     """Each row's source rank and token [N, 2], or -1 in both."""
-    is_spare = (torch.arange(len(words), device=words.device) >= end)[:, None]
+    is_spare = (torch.arange(len(words), device=words.device) >= ends[-1])[:, None]
     return words.view(torch.int32)[:, 2 * top_k : 2 * top_k + 2].masked_fill(is_spare, NONE)
 
 
@@ -188,7 +213,8 @@ def _has_kernels(device: torch.device) -> bool:
 def _sizes(
     place: Place, ids: Tensor, scales: Tensor | None = None, num_words: int = 0
 ) -> tuple[int, int, int, int, int, int, int]:
-    return len(ids), ids.shape[1], 0 if scales is None else scales.shape[1], num_words, *place
+    num_rows, top_k = ids.shape
+    return num_rows, top_k, 0 if scales is None else scales.shape[1], num_words, *place
 
 
 def _ids(ids: Tensor) -> tuple[int, bool]:

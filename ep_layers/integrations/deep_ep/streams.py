@@ -36,19 +36,20 @@ class Streams:
         `previous` is an EventOverlap or EventHandle to wait for, or None. In a tuple of those, the
         first stands for the caller's stream, and the others are waited for as well.
         """
+        if previous is None and not async_finish and self._side is None:
+            return *call(), EventOverlap()
         events = previous if isinstance(previous, tuple) else (previous,)
         start, *others = (getattr(event, "event", event) for event in events)
         tensors = list(_cuda_tensors(inputs))
         if not tensors:
             return *call(), EventOverlap(EventHandle() if async_finish else None)
-        caller = torch.cuda.current_stream()
         if not async_finish:
             for event in filter(None, (start, *others)):
                 event.current_stream_wait()
-            self._follow_side(caller)
+            self._follow_side()
             return *call(), EventOverlap()
 
-        start, side = start or EventHandle(), self.side()
+        start, side, caller = start or EventHandle(), self.side(), torch.cuda.current_stream()
         for tensor in tensors:
             tensor.record_stream(side)
         with torch.cuda.stream(side):
@@ -60,14 +61,14 @@ class Streams:
             tensor.record_stream(caller)
         return *results, EventOverlap(done)
 
-    def _follow_side(self, caller: torch.cuda.Stream) -> None:
+    def _follow_side(self) -> None:
         """Calls run in order, and one may read an earlier one's results without its event."""
         if self._side is None:
             return
         with torch.cuda.stream(self._side):
             side_is_captured = torch.cuda.is_current_stream_capturing()
         if side_is_captured == torch.cuda.is_current_stream_capturing():
-            caller.wait_stream(self._side)
+            torch.cuda.current_stream().wait_stream(self._side)
 
 
 def _cuda_tensors(values: tuple[object, ...]) -> Iterator[torch.Tensor]:

@@ -131,6 +131,7 @@ def test_fp8_pairs_and_num_worst_tokens(env):
     ):
         column_major = scales[env.rank].to(env.device).view(dtype).T.contiguous().T
         x = values[env.rank].to(env.device).view(torch.float8_e4m3fn), column_major
+        given["num_tokens_per_expert"] = given["num_tokens_per_expert"].clone()
         left_out = {} if with_ids else {"topk_idx": None, "topk_weights": None}
         got, ids, weights, counts, handle, _ = buffer.dispatch(
             x, **given | left_out, num_worst_tokens=worst
@@ -139,7 +140,9 @@ def test_fp8_pairs_and_num_worst_tokens(env):
             assert len(rows) == len(row_scales) == (worst or count)
             assert same_bits(rows[:count], pick(values, senders).view(torch.float8_e4m3fn))
             assert same_bits(row_scales[:count], pick(scales, senders).view(dtype))
-        assert len(counts) == (0 if worst else shape.num_local)
+        all_ids = torch.cat([each.ids for each in shape.ranks])
+        wanted = [int((all_ids == expert).sum()) for expert in shape.experts_of(env.rank)]
+        assert counts == ([] if worst else wanted)
         if with_ids:
             assert all(
                 map(same_bits, (ids[:count], weights[:count]), wanted_rows(shape, env.rank)[1:])
@@ -165,9 +168,11 @@ def test_a_bad_call_fails_on_every_rank_and_the_next_works(env):
         ({"is_token_in_rank": None}, "on rank 1, is_token_in_rank is of type NoneType"),
         ({"expert_alignment": 0}, "on rank 1, expert_alignment is 0"),
         ({"topk_idx": torch.full_like(mine.ids, 9)}, "rank 1 routes token 0 to expert 9, .* 8 "),
-    ):
+    ) * 2:
         with pytest.raises(ep.InvalidInput, match=message):
             buffer.dispatch(**good | (bad if is_bad else {}))
+        if "topk_idx" in bad:  # from here on, the counts travel on a saved plan
+            round_trip(env, buffer, shape)
 
     # Where the host does not wait, the rank at fault raises, and the others learn it from check().
     rows, _, weights, _, handle, _ = buffer.dispatch(**good)

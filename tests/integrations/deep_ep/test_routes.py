@@ -24,7 +24,11 @@ def results(device, place, num_tokens, top_k, dtype):
     words.view(torch.int32)[:, 2 * top_k] = sources.to(device)
     out = routes.Unpacked(ids.clone(), weights.clone(), rows.new_scales(scales, num_tokens, True))
     routes.unpack(place, words, end, out, tally)
-    return *routes.count(place, ids), *packed, *out, *tally.parts(place), totals
+    counts = torch.randint(999, (place.num_ranks, place.num_ranks + num_experts), generator=random)
+    sums = torch.empty(place.num_local, dtype=torch.int32, pin_memory=True)
+    sums = routes.sum_over_ranks(place, counts.int().to(device), sums), sums
+    torch.cuda.synchronize()
+    return *routes.count(place, ids), *packed, *out, *tally.parts(place), totals, *sums
 
 
 @pytest.mark.parametrize(
