@@ -280,7 +280,7 @@ def _poison_free_memory():
     torch.cuda.synchronize()
 
 
-def _poison_window(dispatcher):
+def own_window(dispatcher):
     transport = dispatcher._connection.transport
     channel = getattr(transport, "_kernels", transport)._channel
     window, place = channel.window, channel._peers.place
@@ -294,7 +294,7 @@ def _poison_window(dispatcher):
     )
     tensor = torch.as_tensor(own_block, device="cuda")
     assert tensor.data_ptr() == own_block.__cuda_array_interface__["data"][0]  # not a copy
-    tensor.fill_(255)
+    return tensor
 
 
 @contextlib.contextmanager
@@ -307,7 +307,7 @@ def poison(env, dispatcher):
     _poison_free_memory()
     if env.uses_kernels:
         env.barrier()  # no rank is still reading this window
-        _poison_window(dispatcher)
+        own_window(dispatcher).fill_(255)
         torch.cuda.synchronize()
         env.barrier()  # and none writes to it too soon
     yield

@@ -18,12 +18,15 @@ __device__ uint4 header_word(const Operation& op, Complete complete) {
   return words[lane_idx()];
 }
 
+__device__ inline void name_plan(const Plan& plan, Header& header) {
+  if (plan.state == nullptr) return;  // the call was refused for having no plan
+  const PlanState state = *plan.state;
+  header.plan = state.number;
+  header.failed_plan = state.failed;
+}
+
 __device__ inline uint4 header_word_on_plan(const Operation& op) {
-  return header_word(op, [&](Header& header) {
-    if (op.plan.state == nullptr) return;  // the call was refused for having no plan
-    header.plan = op.plan.state->number;
-    header.failed_plan = op.plan.state->failed;
-  });
+  return header_word(op, [&](Header& header) { name_plan(op.plan, header); });
 }
 
 __device__ inline Header* header_for(const Channel& channel, int target, uint64_t sequence) {

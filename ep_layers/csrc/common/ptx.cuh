@@ -40,6 +40,13 @@ __device__ T inclusive_sum(T value) {
   return value;
 }
 
+// Has the compiler work out an address here, and not where it is used.
+template <typename T>
+__device__ T* settled(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 __device__ inline uint64_t now_ns() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)::"memory");
@@ -125,6 +132,11 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 // Orders this thread's ordinary accesses with its bulk copies, in every state space.
 __device__ inline void fence_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+// The same in one state space, which spares a fence across the GPU.
+__device__ inline void fence_proxy_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 __device__ inline void fence_proxy_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -3,7 +3,7 @@
 // launch or two. A float per row ("values") can travel back beside them.
 //
 // Warp roles. All warps sum, each a part of a row at a time. A block's last warp also stores
-// headers, and warp 0 waits for the flags.
+// headers, and waits for the flags.
 //
 // Flags.
 //   data_flags[r]  publishes the header, sums and values that r pushed to this rank, after every
@@ -18,9 +18,6 @@
 
 namespace ep {
 namespace {
-
-__device__ int num_warps() { return gridDim.x * kNumWarps; }
-__device__ int first_item(int share) { return share + gridDim.x * warp_idx(); }
 
 __device__ bool has_plain_shape(const Operation& op) {
   return op.header.row_bytes() % 16 == 0 && op.plan.top_k <= 32;
@@ -55,6 +52,12 @@ __device__ bool came_by_link(const Operation& op, int term) {
          !is_far(op.channel, (kFirstSlot - term) / static_cast<int>(op.header.slot_tokens));
 }
 
+__device__ Term weighted_row(const CombineArgs& args, int row) {
+  if (row < 0) return {};
+  const int row_bytes = args.op.header.row_bytes();
+  return {args.rows + int64_t{row} * row_bytes, args.weights ? args.weights[row] : 1.f};
+}
+
 // The i-th visit from another rank. The last turn is this rank's, which sends nothing.
 __device__ int remote_visit(const Channel& channel, int i) {
   return i + i / (channel.num_ranks - 1);
@@ -72,13 +75,28 @@ __device__ char* route_at_source(const Operation& op, const Slot& slot, int inde
   return slot.on(visit.rank) + (visit.token * op.plan.top_k + k) * op.header.row_bytes();
 }
 
+// Where there is a warp for every short part of every visit, registers are quicker than TMA.
+template <typename T>
+__device__ void push_short_sum(const CombineArgs& args, const Slot& slot, int item, int num_sent,
+                               int per_row) {
+  const Operation& op = args.op;
+  const int i = item / per_row, begin = (item - i * per_row) * kShortPart;
+  if (i >= num_sent) return;
+  const int index = remote_visit(op.channel, i), top_k = op.plan.top_k;
+  const int row = lane_idx() < top_k ? op.plan.route_rows[index * top_k + lane_idx()] : kNoRoute;
+  if (!__any_sync(kAllLanes, row >= 0)) return;
+  const Term term = weighted_row(args, row);
+  char* target = place_at_source(op, slot, index);
+  ShortSum<T>(term, begin, op.header.row_bytes()).store(target);
+}
+
 #if EP_HAS_TMA
 // A visit has one row on average, but may have none or K. So a warp takes as many visits as it has
 // lanes for, and the same part of each, which evens out the warps' work.
 template <typename T>
 __device__ void push_sums(const CombineArgs& args, const Slot& slot, int share, int num_sent,
                           Buffer& buffer) {
-  constexpr int kLargestPart = 2048;
+  constexpr int kLargestPart = 1024;
   const Operation& op = args.op;
   const int row_bytes = op.header.row_bytes(), top_k = op.plan.top_k;
   const int batch = 32 / top_k, member = lane_idx() / top_k, k = lane_idx() - member * top_k;
@@ -98,9 +116,7 @@ __device__ void push_sums(const CombineArgs& args, const Slot& slot, int share, 
     const int row = next_row, begin = item % num_parts * part_bytes;
     index = next_index;
     if (item + num_warps() < num_items) next_row = fetch(item + num_warps(), next_index);
-    Term term = {nullptr, 1.f};
-    if (row >= 0)
-      term = {args.rows + int64_t{row} * row_bytes, args.weights ? args.weights[row] : 1.f};
+    const Term term = weighted_row(args, row);
     char* target =
         args.by_route ? route_at_source(op, slot, index, k) : place_at_source(op, slot, index);
     sum_and_push<T>(buffer, target, args.by_route ? 0 : group, term, begin,
@@ -119,12 +135,10 @@ __device__ void send(const CombineArgs& args, const Slot& slot, int share, int n
   const int row_bytes = op.header.row_bytes();
   const int num_remote = num_tokens * (channel.num_ranks - 1);
   if (warp_idx() == kNumWarps - 1) {
-    for_ranks_of_share(channel, share, [&](int rank) {
-      store_header(channel, rank, slot.sequence, header_word_on_plan(op));
-    });
+    for_ranks_of_share(channel, share, [&](int rank) { push_header_on_plan(op, slot, rank); });
   }
   if (!slot.is_usable(op.header) || plan.top_k == 0) return;
-  if (args.has_values) {
+  if (__builtin_expect(args.has_values, false)) {
 #pragma unroll 1
     for (int i = share * kNumThreads + threadIdx.x; i < (num_remote + num_tokens) * plan.top_k;
          i += grid_threads()) {
@@ -138,10 +152,15 @@ __device__ void send(const CombineArgs& args, const Slot& slot, int share, int n
   // By route, this rank's own rows are sent too, so that the receiving half reads no input rows.
   const int num_sent = num_remote + (args.by_route ? num_tokens : 0);
   if (row_bytes == 0 || num_sent == 0) return;
+  const int per_row = ceil_div(row_bytes, kShortPart);
+  if (!args.by_route && has_plain_shape(op) && num_sent * int64_t{per_row} <= num_warps()) {
+    return push_short_sum<T>(args, slot, first_item(share), num_sent, per_row);
+  }
 #if EP_HAS_TMA
   if (buffer.bytes() && has_plain_shape(op)) {
     push_sums<T>(args, slot, share, num_sent, buffer);
-    return buffer.drain();
+    bulk_wait();
+    return fence_proxy_global();
   }
 #endif
   const RowSummer<T> summer(buffer, args.rows, args.weights, nullptr, row_bytes);
@@ -176,49 +195,95 @@ __device__ inline void put(const CombineArgs& args, const Slot& slot, int num_to
   });
 }
 
-// The receiving half's items are short parts of this rank's tokens.
-struct OwnTokenParts {
-  const Plan& plan;
-  int per_row;
-
-  __device__ explicit OwnTokenParts(const Operation& op)
-      : plan(op.plan), per_row(ceil_div(static_cast<int>(op.header.row_bytes()), kShortPart)) {}
-
-  __device__ int count() const { return plan.num_tokens * per_row; }
-  __device__ int term(int item) const {
-    return item < count() && lane_idx() < plan.top_k
-               ? plan.terms[item / per_row * plan.top_k + lane_idx()]
-               : kNoRoute;
-  }
+// The receiving half's item: a short part of one of this rank's tokens. A lane has one of its
+// terms.
+struct TokenPart {
+  int token, begin;
+  int term;
+  Term mine;
 };
 
+class TokenParts {
+ public:
+  __device__ TokenParts(const CombineArgs& args, const Slot& slot)
+      : args_(args),
+        plan_(args.op.plan),
+        slots_(slot.on(args.op.channel.rank)),
+        row_bytes_(args.op.header.row_bytes()),
+        per_row_(ceil_div<uint32_t>(row_bytes_, kShortPart)) {}
+
+  __device__ int count() const { return plan_.num_tokens * per_row_; }
+
+  // All but `mine`, which has to wait for the term.
+  __device__ TokenPart fetch(uint32_t item) const {
+    if (item >= count()) return {0, 0, kNoRoute};
+    const int token = item / per_row_, begin = item % per_row_ * kShortPart;
+    const bool has_term = lane_idx() < plan_.top_k;
+    return {token, begin, has_term ? plan_.terms[token * plan_.top_k + lane_idx()] : kNoRoute};
+  }
+
+  __device__ Term term_of(const TokenPart& part) const {
+    const auto in_slot = [&](int slot) { return slots_ + int64_t{slot} * row_bytes_; };
+    const int term = part.term, route = part.token * plan_.top_k + lane_idx();
+    if (term == kNoRoute) return {};
+    if (args_.by_route) return {in_slot(route), args_.route_weights[route]};
+    if (term >= 0) return weighted_row(args_, term);
+    return {term <= kFirstSlot ? in_slot(kFirstSlot - term) : nullptr, 1.f};
+  }
+
+ private:
+  const CombineArgs& args_;
+  const Plan& plan_;
+  const char* slots_;
+  int row_bytes_;
+  uint32_t per_row_;
+};
+
+// Whether the receiving half goes by TokenParts, and may read before it has the verdict.
+__device__ bool sums_parts(const Operation& op, const Slot& slot, int num_visits) {
+  return (op.steps & kReceive) && has_plain_shape(op) && slot.is_usable(op.header) &&
+         num_visits > 0;
+}
+
+__device__ TokenPart find_first_part(const CombineArgs& args, const Slot& slot, int num_visits) {
+  if (!sums_parts(args.op, slot, num_visits)) return {};
+  const TokenParts parts(args, slot);
+  TokenPart part = parts.fetch(first_item(blockIdx.x));
+  part.mine = parts.term_of(part);
+  part.mine.row = settled(part.mine.row);
+  return part;
+}
+
 template <typename T>
-__device__ void receive(const CombineArgs& args, const Slot& slot, Verdict verdict, int next_term,
-                        Buffer& buffer) {
+__device__ void receive(const CombineArgs& args, const Slot& slot, Verdict verdict, int num_visits,
+                        TokenPart part, Buffer& buffer) {
   const Operation& op = args.op;
   const Plan& plan = op.plan;
   const int row_bytes = op.header.row_bytes();
-  if (verdict == kProceed) verdict = judge_headers(op.channel, slot.sequence);
-  if (!conclude(op, slot, verdict)) return fill_with_nan(args);
-  const RowSummer<T> summer(buffer, args.rows, args.weights, slot.on(op.channel.rank), row_bytes);
-  if (has_plain_shape(op)) {
-    const OwnTokenParts parts(op);
+  const auto is_agreed = [&] {
+    if (verdict == kProceed) verdict = judge_headers(op.channel, slot.sequence);
+    return conclude(op, slot, verdict);
+  };
+  if (__builtin_expect(verdict == kProceed && sums_parts(op, slot, num_visits), true)) {
+    const TokenParts parts(args, slot);
 #pragma unroll 1
-    for (int item = first_item(blockIdx.x); item < parts.count(); item += num_warps()) {
-      const int term = next_term, token = item / parts.per_row;
-      const int begin = (item - token * parts.per_row) * kShortPart;
-      next_term = parts.term(item + num_warps());
-      Term mine = {summer.counts(term) ? summer.row_of(term) : nullptr, summer.weight_of(term)};
-      if (args.by_route && term != kNoRoute) {
-        const int route = token * plan.top_k + lane_idx();
-        mine = {summer.row_of(kFirstSlot - route), args.route_weights[route]};
-      }
-      sum_short_part<T>(args.y + int64_t{token} * row_bytes, mine, begin,
-                        min(begin + kShortPart, row_bytes));
-      if (begin == 0) count_rows(op.channel, came_by_link(op, term), row_bytes);
+    for (int item = first_item(blockIdx.x);;) {
+      const TokenPart next = parts.fetch(item + num_warps());
+      const ShortSum<T> sum(part.mine, part.begin, row_bytes);
+      // A warp makes its first sum before the verdict, and stores it after.
+      if (item < num_warps() && !is_agreed()) return fill_with_nan(args);
+      if (item >= parts.count()) break;
+      sum.store(args.y + int64_t{part.token} * row_bytes);
+      if (part.begin == 0) count_rows(op.channel, came_by_link(op, part.term), row_bytes);
+      if ((item += num_warps()) >= parts.count()) break;
+      part = next;
+      part.mine = parts.term_of(part);
     }
   } else {
-    for (int64_t token = first_item(blockIdx.x); token < plan.num_tokens; token += num_warps()) {
+    if (!is_agreed()) return fill_with_nan(args);
+    const RowSummer<T> summer(buffer, args.rows, args.weights, slot.on(op.channel.rank), row_bytes);
+    for (int64_t token = first_item(blockIdx.x); row_bytes > 0 && token < plan.num_tokens;
+         token += num_warps()) {
       const int* terms = plan.terms + token * plan.top_k;
       summer.sum_by_vectors({args.y + token * row_bytes, terms, plan.top_k});
       for (int k = lane_idx(); k - lane_idx() < plan.top_k; k += 32) {
@@ -237,17 +302,17 @@ __global__ __launch_bounds__(kNumThreads,
   const Operation& op = args.op;
   Buffer buffer(op.channel.buffer_bytes);
   follow_previous_kernel();
-  // Both are loaded now, ahead of the waits. A plan that failed has no visits.
+  // It is loaded now, beside the control block. A plan that failed has no visits.
   const int num_visits = op.plan.state ? op.plan.state->num_visits : 0;
-  const int first_term = OwnTokenParts(op).term(first_item(blockIdx.x));
   exchange(
       op,
       [&](const Slot& slot, int share) {
         send<T>(args, slot, share, num_visits / op.channel.num_ranks, buffer);
       },
       [&](const Slot& slot) { put(args, slot, num_visits / op.channel.num_ranks); },
-      [&](const Slot& slot, Verdict verdict) {
-        receive<T>(args, slot, verdict, first_term, buffer);
+      [&](const Slot& slot) { return find_first_part(args, slot, num_visits); },
+      [&](const Slot& slot, Verdict verdict, const TokenPart& first) {
+        receive<T>(args, slot, verdict, num_visits, first, buffer);
       });
 }
 

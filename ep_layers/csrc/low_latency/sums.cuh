@@ -12,39 +12,55 @@ struct Term {
   float weight;
 };
 
-// For one warp: target = the sum of the lanes' terms, over bytes [begin, end), at most kShortPart.
-// All loads of eight terms are in flight at once.
 constexpr int kShortPart = 1024;
 
+// For one warp: the sum of the lanes' terms, over kShortPart bytes from `begin` or the rest of the
+// row. All loads of eight terms are in flight at once.
 template <typename T>
-__device__ void sum_short_part(char* target, const Term& term, int begin, int end) {
-  constexpr int kTerms = 8;
-  const int a = min(begin + 16 * lane_idx(), end - 16), b = min(a + 512, end - 16);
-  const uint32_t present = __ballot_sync(kAllLanes, term.row != nullptr);
-  Floats<T, uint4> sum_a, sum_b;
+class ShortSum {
+ public:
+  __device__ ShortSum(const Term& term, int begin, int row_bytes)
+      : a_(min(begin + 16 * lane_idx(), row_bytes - 16)), b_(min(a_ + 512, row_bytes - 16)) {
+    constexpr int kTerms = 8;
+    Floats<T, uint4> sum_a, sum_b;
 #pragma unroll 1
-  for (int first = 0; first < 32 && present >> first; first += kTerms) {
-    uint4 in_a[kTerms], in_b[kTerms];
+    for (uint32_t lanes = __ballot_sync(kAllLanes, term.row != nullptr); lanes;) {
+      // Spare places repeat a term. Behind conditions, the compiler would make the loads in turns.
+      uint4 in_a[kTerms], in_b[kTerms];
+      float weights[kTerms];
+      const int count = __popc(lanes);
+      int lane = 0;
 #pragma unroll
-    for (int j = 0; j < kTerms; ++j) {
-      const char* row = broadcast(term.row, first + j);
-      in_a[j] = in_b[j] = {};
-      if (row != nullptr) {
-        in_a[j] = load_row_part<kLastUse>(reinterpret_cast<const uint4*>(row + a));
-        in_b[j] = load_row_part<kLastUse>(reinterpret_cast<const uint4*>(row + b));
+      for (int j = 0; j < kTerms; ++j, lanes &= lanes - 1) {
+        if (lanes) lane = __ffs(lanes) - 1;
+        const char* row = broadcast(term.row, lane);
+        weights[j] = __shfl_sync(kAllLanes, term.weight, lane);
+        in_a[j] =
+            load_row_part<kLastUse>(reinterpret_cast<const uint4*>(row + (lanes ? a_ : begin)));
+        in_b[j] =
+            load_row_part<kLastUse>(reinterpret_cast<const uint4*>(row + (lanes ? b_ : begin)));
+      }
+      __syncwarp();
+#pragma unroll
+      for (int j = 0; j < kTerms; ++j) {
+        if (j >= count) break;
+        sum_a.add(in_a[j], weights[j]);
+        sum_b.add(in_b[j], weights[j]);
       }
     }
-#pragma unroll
-    for (int j = 0; j < kTerms; ++j) {
-      const float weight = __shfl_sync(kAllLanes, term.weight, first + j);
-      sum_a.add(in_a[j], weight);
-      sum_b.add(in_b[j], weight);
-    }
+    at_a_ = sum_a.round(), at_b_ = sum_b.round();
   }
+
   // Lanes past the end have repeated the last vector, and store the same value.
-  *reinterpret_cast<uint4*>(target + a) = sum_a.round();
-  *reinterpret_cast<uint4*>(target + b) = sum_b.round();
-}
+  __device__ void store(char* row) const {
+    *reinterpret_cast<uint4*>(row + a_) = at_a_;
+    *reinterpret_cast<uint4*>(row + b_) = at_b_;
+  }
+
+ private:
+  int a_, b_;
+  uint4 at_a_, at_b_;
+};
 
 #if EP_HAS_TMA
 
@@ -64,17 +80,18 @@ __device__ void sum_and_push(Buffer& buffer, char* target, uint32_t group, const
   const int place = __popc(present & ((1u << lane) - 1)) * piece;
   group &= present;
   const bool leads = __ffs(group) - 1 == lane;
-  const uint32_t leaders = __ballot_sync(kAllLanes, leads);
+  const bool is_whole = __popc(group) == 1 && term.weight == 1.f;  // its own sum
+  const uint32_t leaders = __ballot_sync(kAllLanes, leads && !is_whole);
 
 #pragma unroll 1
   for (int offset = begin; offset < end; offset += piece) {
     const int bytes = min(piece, end - offset);
     buffer.start_load<kLastUse>(place, term.row + offset, term.row ? bytes : 0);
     buffer.wait();
-    char* in = buffer.data();
 #pragma unroll 1
     for (uint32_t rest = leaders; rest; rest &= rest - 1) {
       const uint32_t members = __shfl_sync(kAllLanes, group, __ffs(rest) - 1);
+      char* in = buffer.data() + __shfl_sync(kAllLanes, place, __ffs(rest) - 1);
 #pragma unroll 1
       for (int first = 0; first < bytes; first += 1024) {
         const int a = first + 16 * lane, b = a + 512;
@@ -89,7 +106,6 @@ __device__ void sum_and_push(Buffer& buffer, char* target, uint32_t group, const
         if (a < bytes) *reinterpret_cast<uint4*>(in + a) = sum_a.round();
         if (b < bytes) *reinterpret_cast<uint4*>(in + b) = sum_b.round();
       }
-      in += __popc(members) * piece;
     }
     fence_proxy_shared();
     __syncwarp();

@@ -1,4 +1,4 @@
-"""Low-latency mode through our kernels: a start pushes, and its hook waits and places the rows.
+"""Low-latency mode through our kernels: a start sends, and its hook waits and places the rows.
 
 Both run on the caller's stream, and nothing runs between them.
 """

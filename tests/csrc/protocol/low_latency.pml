@@ -2,8 +2,9 @@
  * allows. Each rank calls its hooks when it likes; a blocking call is a start and its hook.
  *
  * Dispatch and combine are alike here. Header and rows share a slot and a flag, so they are one
- * cell, and a failed verdict only reads less of it. A graph that is replayed between a start and
- * its hook is a caller's error, and is left out.
+ * cell, and a failed verdict only reads less of it. Rows that are pulled lie in the writer's slot,
+ * which must be free of every reader: that is its cells with all of them. A graph that is replayed
+ * between a start and its hook is a caller's error, and is left out.
  */
 #include "sync.pml"
 

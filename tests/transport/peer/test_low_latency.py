@@ -33,6 +33,8 @@ from tests.trip import (
     delay,
     make_dispatcher,
     modes,
+    own_window,
+    poison,
     round_trip,
     stall,
 )
@@ -49,6 +51,37 @@ from tests.trip import (
 )
 def test_the_default_rows_hold_any_routing(ranks, case):
     World(case, 4).compare(ranks.run(round_trip, 4, case))
+
+
+# Ranks 0 and 3 have rows enough to be pulled, and rank 1 pushes. A warp has several visits at once.
+PULLED = LOW_LATENCY.but(
+    tokens=(18, 3, 0, 16), max_tokens=19, hidden=4096, top_k=3, routing="holes", num_sms=3
+)
+
+
+@on_ranks(4, "peer")
+def test_ranks_with_many_tokens_have_them_pulled_while_the_others_push(env):
+    for case in (
+        PULLED,
+        PULLED.but(hooks=True, alignment=4, quantization="fp8_block128"),
+        PULLED.but(quantization="fp8_block128_pow2", dequantize=False, hidden=4112),
+        PULLED.but(top_k=5, hidden=2051, num_sms=1, routing="repeats"),
+    ):
+        judge(env, Trip(env, case).run())
+
+    trip = Trip(env, PULLED, make_dispatcher(env, PULLED, ep_group=env.fresh_group())).run()
+    with poison(env, trip.dispatcher):
+        trip = Trip(env, PULLED, trip.dispatcher).dispatch()
+    trip.dispatcher.check()
+    row_bytes, num_rows = 2 * PULLED.hidden, 4 * PULLED.max_tokens
+    slots = own_window(trip.dispatcher).view(kernels.extension().NUM_SLOTS, -1)
+    by_sender = slots[:, : num_rows * row_bytes].unflatten(1, (4, -1))
+    writers = (by_sender != 255).any(2).any(0).nonzero().flatten().tolist()
+    env.barrier()
+    judge(env, trip.combine().backward())
+    assert set(writers) - {1} == {env.rank} & {0, 3}
+    assert any(env.gather(1 in writers and env.rank != 1))
+    trip.dispatcher.close()
 
 
 @on_ranks(4, "peer")
