@@ -280,7 +280,8 @@ def _poison_free_memory():
     torch.cuda.synchronize()
 
 
-def _poison_window(dispatcher):
+def own_windows(dispatcher):
+    """This rank's window as bytes, and then forwarding's areas."""
     transport = dispatcher._connection.transport
     channel = getattr(transport, "_node", transport)._channel
     for blocks in channel.window, *getattr(channel, "areas", ()):
@@ -289,7 +290,7 @@ def _poison_window(dispatcher):
         own_block = types.SimpleNamespace(__cuda_array_interface__=layout | {"version": 2})
         tensor = torch.as_tensor(own_block, device="cuda")
         assert tensor.data_ptr() == start  # not a copy
-        tensor.fill_(255)
+        yield tensor
 
 
 @contextlib.contextmanager
@@ -302,7 +303,8 @@ def poison(env, dispatcher):
     _poison_free_memory()
     if env.uses_kernels:
         env.barrier()  # no rank is still reading this window
-        _poison_window(dispatcher)
+        for window in own_windows(dispatcher):
+            window.fill_(255)
         torch.cuda.synchronize()
         env.barrier()  # and none writes to it too soon
     yield

@@ -117,7 +117,7 @@ class CpuForwarding(HostLender[_Tables], Forwarding[_Tables]):
             return lambda: self._intranode.spread(header, step, wire(), landing)
 
         pipeline(map(start, tables.chunks, tables.steps))
-        return lambda: landing.rows
+        return lambda: fp8.delivered(header, landing.rows, landing.scales)
 
     def _combine(
         self, request: Request, plan: MessagePlan, tables: _Tables, inputs: CombineInputs

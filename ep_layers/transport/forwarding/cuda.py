@@ -196,7 +196,7 @@ class CudaForwarding(CudaCalls[_Tables]):
         self._open_on(request, tables, Way.OUT, self._wire_bytes(header), 0)
         self._send_out(request, tables, x, output, None)
         self._openings.close(tables.segments, output._replace(zeroes_tail=plan.request.zeroes_tail))
-        return lambda: rows
+        return lambda: fp8.delivered(header, rows, scales)
 
     def _send_out(
         self,
