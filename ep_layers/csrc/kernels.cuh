@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/layout.cuh"
-#include "normal/opening.h"
 
 namespace ep {
 
@@ -14,11 +13,9 @@ struct Routing {
   int64_t* tokens_per_expert;  // [E/R]
   int* offsets;                // [E/R]
   int64_t* loads;              // [E/R], to which tokens_per_expert is added; or null
-  // Each route's row, in forwarding's intranode step; or null. With it, `ids`, `rows` and `weights`
-  // are the three fields of one array [T, 3, K].
-  const int* rows;
+  const int* rows;             // [T·K], each route's row, in forwarding's intranode step; or null
 
-  __device__ int64_t id(int64_t route) const {
+  __device__ int64_t id(int route) const {
     return ids_are_int64 ? static_cast<const int64_t*>(ids)[route]
                          : static_cast<const int*>(ids)[route];
   }
@@ -28,8 +25,7 @@ struct DispatchArgs {
   Operation op;
   Routing routing;
   bool makes_plan;
-  const char* x;       // [T, H]
-  WindowTable staged;  // in an intranode step, where every rank's x lies, as it travels
+  const char* x;  // [T, H]
   Output output;
   bool may_overflow;  // low-latency mode: N is less than the worst case
   // Normal mode, where a GEMM follows this kernel on its stream and starts early: a zeroed flag per
@@ -66,22 +62,15 @@ struct WeightGradArgs {
   float* dots;           // [N], with `rows`
 };
 
-// What forwarding does on a token's source rank, for op.plan.num_tokens rows of output. Rows
-// [own_begin, own_end) of a chunk's message stay in this node, and lie at `own_rows` instead.
+// What forwarding does on a token's source rank and at its rows, for op.plan.num_tokens rows of
+// output.
 struct ForwardingArgs {
   Operation op;
   const char* input;
-  const int* index;  // a token or -1 for each row packed, and K terms for each sum
-  char* output;
-  char* own_rows;
-  int own_begin, own_end;
-  // Beside the sums, or null: each route's value, from the row in which it travelled.
-  const float* values;   // [S, K]
-  const int64_t* slots;  // [T, K]
-  float* route_values;   // [T, values_top_k]
-  int values_top_k;
+  const int* index;  // a row of `input` or -1: one for each row packed, and K for each sum
+  Output output;
 };
-enum ForwardingStep { kPack, kSum };
+enum ForwardingStep { kPack, kSum, kClearPadding };
 
 const void* forwarding_kernel(ForwardingStep step, DType dtype, bool casts);
 const void* dispatch_kernel(DType dtype, bool casts, bool in_bulk);  // the last: it has buffers
