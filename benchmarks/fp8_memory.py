@@ -30,7 +30,7 @@ def kept_bytes(shape, precision):
     for _ in range(2):
         graphs.append(layer(x).grad_fn)
         ep.check(layer)
-        levels.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
+        levels.append(torch.cuda.memory_allocated())
     dist.all_reduce(total := torch.tensor(levels[1] - levels[0]))
     return int(total)
 

@@ -37,6 +37,8 @@ def launch(problem: Problem, schedule: Schedule) -> None:
     num_sms = min(schedule.max_sms or all_sms, all_sms)
     # Two blocks share their loads of the weights, which pays only if both have rows.
     cluster_size = 2 if num_sms > 1 and schedule.rows_per_expert > _BLOCK_ROWS else 1
+    if problem.fp8 is not None and problem.gemm >= Gemm.WEIGHT_GRAD:  # these are faster alone
+        cluster_size = 1
     segments, thin, out, join = problem.segments, problem.thin, problem.out, problem.join
     counter, landed, finished, given_up, yields_from = schedule.counter.data_ptr(), 0, 0, 0, 0.0
     if join is not None and problem.gemm != Gemm.DOWN:

@@ -176,7 +176,9 @@ def test_tiny_trains_alike_across_two_nodes(folder):
     )
     print(f"norms {on.norm[1]} and {off.norm[1]}; last losses {on.loss[30]} and {off.loss[30]}")
     assert on.norm[1] == pytest.approx(off.norm[1], rel=5e-3)
-    assert on.loss == pytest.approx(off.loss, rel=0.01)
+    # Differences in rounding grow from step to step, once they change routes.
+    for step, loss in on.loss.items():
+        assert loss == pytest.approx(off.loss[step], rel=2e-3 if step <= 10 else 0.04)
 
 
 @pytest.mark.gpu
