@@ -28,9 +28,9 @@ def kept_bytes(shape, precision):
     x = torch.randn(num_tokens // 8, hidden, **where, requires_grad=True)
     graphs, levels = [], []
     for _ in range(2):
-        graphs.append(layer(x).grad_fn)
+        graphs.append(layer(x).sum())  # a custom Function's grad_fn does not keep its graph
         ep.check(layer)
-        levels.append(torch.cuda.memory_allocated())
+        levels.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
     dist.all_reduce(total := torch.tensor(levels[1] - levels[0]))
     return int(total)
 
