@@ -97,7 +97,7 @@ def nvshmem_flags(gencode: list[str]) -> tuple[list[str], list[str]]:
     # NVSHMEM's device library is linked in, which rules PTX out. Its host library is named by its
     # soname alone: at run time PyTorch has loaded it, wherever it lies.
     gencode = [flag for flag in gencode if "code=sm_" in flag]
-    compile_ = [*gencode, "-rdc=true", "-DEP_ACROSS_NODES", f"-I{NVSHMEM / 'include'}"]
+    compile_ = [*gencode, "-rdc=true", f"-I{NVSHMEM / 'include'}"]
     compile_.append("-maxrregcount=128")  # a kernel's own limit, for the functions that it calls
     link = [*gencode, "-Xcompiler=-fPIC,-fvisibility=hidden", f"-L{NVSHMEM / 'lib'}"]
     return compile_, [*link, "-lnvshmem_device", "-l:libnvshmem_host.so.3"]
@@ -182,6 +182,5 @@ if NVCC:
     SOURCES = sources_in(".", "common", "normal", "low_latency", "experts", "lending", "deep_ep")
     EXTENSIONS.append(Extension("ep_layers._C", SOURCES))
 if NVCC and NVSHMEM:
-    SOURCES = [*sources_in("low_latency", "nvshmem"), str(CSRC / "common/leave.cu")]
-    EXTENSIONS.append(Extension("ep_layers._nvshmem", SOURCES, optional=True))
+    EXTENSIONS.append(Extension("ep_layers._nvshmem", sources_in("nvshmem"), optional=True))
 setup(ext_modules=EXTENSIONS, cmdclass={"build_ext": BuildWithNinja})

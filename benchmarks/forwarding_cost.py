@@ -6,7 +6,7 @@ Routes are uniform, with K=8 and E=256, and shapes are not static. A time is the
 median over rounds of several calls. "The messages alone" are a call's NCCL calls, made again with
 nothing between them. The bound on bytes is one row each way for each token that has an expert on
 the other node. Planning is that of forwarding_scale.py, on rank 0 while the others are idle.
-Launches and copies are rank 0's, from a profiler, and are left out on a CPU.
+Launches and copies are rank 0's, from a profiler. They and the messages are left out on a CPU.
 """
 
 import argparse
@@ -81,15 +81,20 @@ def round_trip(dispatcher, x, ids, weights):
 
 
 def messages_alone(dispatcher, call, device):
-    communicator = dispatcher._connection.transport._communicator
-    with mock.patch.object(communicator, "_start", wraps=communicator._start) as start:
+    network = dispatcher._connection.transport._network
+    with mock.patch.object(network, "send", wraps=network.send) as send:
         call()
-    messages = [each.args for each in start.call_args_list if each.args[0].device == device]
+    messages, targets = [], []
+    for parts, sends, receives, *_ in (each.args for each in send.call_args_list):
+        sizes = [sum(receives) * part.row_bytes for part in parts]
+        targets.append([torch.empty(size, dtype=torch.uint8, device=device) for size in sizes])
+        pairs = zip(parts, targets[-1], strict=True)
+        messages.append(([p._replace(target=t.data_ptr()) for p, t in pairs], sends, receives))
 
-    def repeat():
+    def repeat(kept=targets):
         for message in messages:
-            communicator._start(*message)()
-        communicator.sent.clear()
+            network.send(*message)
+        network.num_bytes = 0
 
     return repeat
 
@@ -117,8 +122,10 @@ def measure(job, args):
     alone, across = (ranks.time_us(call, args.rounds) for call in calls[NARROW])
     job.say(f"Fixed cost at H={NARROW} (µs),{alone:.0f},{across:.0f}")
     job.say(f"Fixed cost ÷ one node's,1,{across / alone:.1f}")
-    messages = messages_alone(two, calls[NARROW][1], job.device)
-    job.say(f"The messages alone at H={NARROW} (µs),,{ranks.time_us(messages, args.rounds):.0f}")
+    if ranks.on_gpu:
+        messages = messages_alone(two, calls[NARROW][1], job.device)
+        alone = ranks.time_us(messages, args.rounds)
+        job.say(f"The messages alone at H={NARROW} (µs),,{alone:.0f}")
 
     two.stats()
     num_chunks = len(calls[args.hidden][1]().tables.chunks)

@@ -17,11 +17,12 @@ from ep_layers.transport.all_to_all import indices
 from ep_layers.transport.all_to_all.pending import Pending
 from ep_layers.transport.base import Options, Request
 from ep_layers.transport.forwarding import chunks
-from ep_layers.transport.forwarding.intranode import StateFormat
+from ep_layers.transport.forwarding.cuda_calls import SIZES_AT_A_TIME
 from ep_layers.transport.forwarding.kernel_planning import KernelPlanner
-from ep_layers.transport.forwarding.planning import Planner
+from ep_layers.transport.forwarding.planning import Planner, State
 from ep_layers.transport.forwarding.rails import RailMap
-from ep_layers.transport.header import Header, Operation, diagnose, unpack_headers
+from ep_layers.transport.forwarding.watch import OPENING_WORDS
+from ep_layers.transport.header import Header, Operation
 from ep_layers.transport.stats import TransferStats
 
 TOKENS, ROW_BYTES, TOP_K, RANKS_PER_NODE = 4096, 7168 * 2, 8, 8
@@ -54,29 +55,29 @@ def row_of(num_ranks, device):
     request = new_request(num_experts, rails, device)
     num_chunks, chunk_tokens = cut = chunks.cut(TOKENS, ROW_BYTES, TOP_K, num_nodes, RANKS_PER_NODE)
     weights, ids = torch.rand(TOKENS, num_experts, device=device).topk(TOP_K)
-    message = planner.count(request, ids, cut).message
-    reports, sizes = message[:1].repeat(num_ranks, 1), message[:, -num_chunks:].sum(1).tolist()
+    num_sizes = num_chunks + -num_chunks % SIZES_AT_A_TIME
+    message = planner.count(request, ids, cut, num_sizes).message
+    reports, sizes = message[:1].repeat(num_ranks, 1), message[:, -num_sizes:].sum(1).tolist()
+    state = State(ids.new_zeros(1 + 2 * num_experts // num_ranks, dtype=torch.int32), 1, 0)
 
     def plan():
-        counted = planner.count(request, ids, cut)._replace(reports=reports)
-        placed = planner.place(request, counted, weights, message, StateFormat(1, 0))
-        return planner.arrange(placed.routes[: sum(sizes)], message, cut)
+        counted = planner.count(request, ids, cut, num_sizes)
+        return planner.place(request, counted, weights, reports, state)
 
-    headers = Header(Operation.DISPATCH).pack() * num_ranks
-    num_rows, route_bytes, report_bytes = sum(sizes[1:]), plan()[:, 0].nbytes, message[0].nbytes
-    network = num_rows * (ROW_BYTES + route_bytes) + (num_nodes - 1) * report_bytes
-    network += (num_ranks - RANKS_PER_NODE) * len(headers) // num_ranks
+    num_rows, route_bytes = sum(sizes[1:]), plan().routes[0].nbytes
+    opening_bytes = 8 * OPENING_WORDS + message[0].nbytes
+    network = num_rows * (ROW_BYTES + route_bytes) + (num_nodes - 1) * opening_bytes
+    slots = RANKS_PER_NODE - 1 + min(num_chunks, chunks.LANDING_SLOTS)
     remote = indices.find_visits(ids // (num_experts // num_ranks), num_ranks)[:, RANKS_PER_NODE:]
     return {
         "Ranks": num_ranks,
         "Index tables (µs)": int(round(microseconds(plan), -1)),
-        "Headers (µs)": int(round(microseconds(lambda: diagnose(unpack_headers(headers))), -1)),
         "Network rows per token": round(num_rows / TOKENS, 2),
         "The same, collective transport": round(int(remote.sum()) / TOKENS, 2),
         "Network bytes (MB)": round(network / 1e6, 1),
         "÷ bytes of the rows alone": round(network / (num_rows * ROW_BYTES), 3) if num_rows else "",
         "Chunks": num_chunks,
-        "Window (MiB)": num_nodes * chunk_tokens * (RANKS_PER_NODE - 1) * ROW_BYTES >> 20,
+        "Window (MiB)": num_nodes * chunk_tokens * slots * ROW_BYTES >> 20,
     }
 
 

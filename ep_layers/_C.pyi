@@ -16,7 +16,6 @@ class Sharing(enum.Enum):
 class ForwardingStep(enum.Enum):
     PACK = 0
     SUM = 1
-    CLEAR_PADDING = 2
 
 class Mapping:
     address: int
@@ -82,6 +81,15 @@ class Launcher:
     ) -> None: ...
     def forwarding(
         self, kernel: args.ForwardingArgs, settings: args.LaunchSettings, stream: int, /
+    ) -> None: ...
+    def post_opening(
+        self, kernel: args.PostArgs, settings: args.LaunchSettings, stream: int, /
+    ) -> None: ...
+    def gather_openings(
+        self, kernel: args.GatherArgs, settings: args.LaunchSettings, stream: int, /
+    ) -> None: ...
+    def close_call(
+        self, kernel: args.CloseArgs, settings: args.LaunchSettings, stream: int, /
     ) -> None: ...
     def lend(
         self,

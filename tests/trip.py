@@ -280,21 +280,17 @@ def _poison_free_memory():
     torch.cuda.synchronize()
 
 
-def own_window(dispatcher):
+def own_windows(dispatcher):
+    """This rank's window as bytes, and then forwarding's areas."""
     transport = dispatcher._connection.transport
-    channel = getattr(transport, "_kernels", transport)._channel
-    window, place = channel.window, channel._peers.place
-    own_block = types.SimpleNamespace(
-        __cuda_array_interface__={
-            "data": (window.address + place * window.block_bytes, False),
-            "shape": (window.block_bytes,),
-            "typestr": "|u1",
-            "version": 2,
-        }
-    )
-    tensor = torch.as_tensor(own_block, device="cuda")
-    assert tensor.data_ptr() == own_block.__cuda_array_interface__["data"][0]  # not a copy
-    return tensor
+    channel = getattr(transport, "_node", transport)._channel
+    for blocks in channel.window, *getattr(channel, "areas", ()):
+        start = blocks.address + channel._peers.place * blocks.block_bytes
+        layout = {"data": (start, False), "shape": (blocks.block_bytes,), "typestr": "|u1"}
+        own_block = types.SimpleNamespace(__cuda_array_interface__=layout | {"version": 2})
+        tensor = torch.as_tensor(own_block, device="cuda")
+        assert tensor.data_ptr() == start  # not a copy
+        yield tensor
 
 
 @contextlib.contextmanager
@@ -307,7 +303,8 @@ def poison(env, dispatcher):
     _poison_free_memory()
     if env.uses_kernels:
         env.barrier()  # no rank is still reading this window
-        own_window(dispatcher).fill_(255)
+        for window in own_windows(dispatcher):
+            window.fill_(255)
         torch.cuda.synchronize()
         env.barrier()  # and none writes to it too soon
     yield

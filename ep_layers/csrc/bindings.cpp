@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <string>
@@ -41,6 +42,8 @@ namespace {
 using Address = uintptr_t;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+static_assert(sizeof(Board) == 8 * 8 && sizeof(Opening) == 76 * 8,
+              "forwarding/watch.py reads them");
 static_assert(sizeof(Counters) == 5 * sizeof(int64_t), "transport/stats.py names its words");
 
 template <typename T>
@@ -62,11 +65,20 @@ using PlanFields = std::tuple<Address, int, int, int, int, Address, int, int, in
 using RoutingFields = std::tuple<Address, bool, Address, Address, Address, Address, Address>;
 using PackingFields = std::tuple<int, bool, Address, Address>;
 using OutputFields = std::tuple<Address, Address, Address, bool, std::optional<PackingFields>>;
-using DispatchFields =
-    std::tuple<PlanFields, std::optional<RoutingFields>, Address, OutputFields, bool, Address, int>;
+using AreaFields = std::tuple<Address, int64_t>;
+using DispatchFields = std::tuple<PlanFields, std::optional<RoutingFields>, Address, OutputFields,
+                                  bool, Address, int, std::optional<AreaFields>>;
 using CombineFields = std::tuple<PlanFields, Address, Address, Address, bool, Address, Address,
                                  bool, Address, Address, int>;
-using ForwardingFields = std::tuple<PlanFields, ForwardingStep, Address, Address, OutputFields>;
+using ForwardingFields = std::tuple<PlanFields, ForwardingStep, Address, Address, Address, Address,
+                                    int, int, Address, Address, Address, int>;
+using LedgerFields = std::tuple<Address, Address, Address, Address>;
+using PostFields = std::tuple<PlanFields, LedgerFields, std::vector<int64_t>, Address, Address, int,
+                              Address, int, int>;
+using GatherFields = std::tuple<LedgerFields, Address, Address, int, int, AreaFields, Address, int,
+                                Address, Address>;
+using CloseFields =
+    std::tuple<PlanFields, LedgerFields, int64_t, int64_t, OutputFields, Address, Address>;
 using WeightGradFields = std::tuple<PlanFields, int, int, Address, Address, Address, Address>;
 using GemmFields =
     std::tuple<Address, Address, Address, Address, Address, Address, int, int, int, int, int,
@@ -123,6 +135,16 @@ Output output_of(const OutputFields& fields) {
           packing ? packing_of(*packing) : Packing{}};
 }
 
+WindowTable area_of(const AreaFields& fields) {
+  const auto [base, stride] = fields;
+  return {at<char>(base), stride};
+}
+
+Ledger ledger_of(const LedgerFields& fields) {
+  const auto [board, num_calls, totals, verdict] = fields;
+  return {at<Board>(board), at<uint64_t>(num_calls), at<Counters>(totals), at<PlanState>(verdict)};
+}
+
 Settings settings_of(const SettingsFields& fields, bool blocking) {
   const auto& [header, num_sms, use_tma, timeout, counters, meets] = fields;
   return {num_sms, use_tma, timeout, counters, meets, blocking};
@@ -144,13 +166,13 @@ Operation operation_of(const SettingsFields& settings, int steps = 0, Address sa
 void dispatch(Launcher& launcher, const DispatchFields& fields, const SettingsFields& settings,
               Address stream, bool blocking, int steps, Address saved_sequence,
               uint64_t report_id) {
-  const auto& [plan, routing, x, output, may_overflow, landed, planning_sms] = fields;
+  const auto& [plan, routing, x, output, may_overflow, landed, planning_sms, staged] = fields;
   Operation op = operation_of(settings, steps, saved_sequence, report_id);
   op.plan = plan_of(plan);
-  launcher.dispatch(
-      settings_of(settings, blocking), stream,
-      {op, routing ? routing_of(*routing) : Routing{}, routing.has_value(), at<char>(x),
-       output_of(output), may_overflow, at<uint32_t>(landed), planning_sms});
+  launcher.dispatch(settings_of(settings, blocking), stream,
+                    {op, routing ? routing_of(*routing) : Routing{}, routing.has_value(),
+                     at<char>(x), staged ? area_of(*staged) : WindowTable{}, output_of(output),
+                     may_overflow, at<uint32_t>(landed), planning_sms});
 }
 
 void combine(Launcher& launcher, const CombineFields& fields, const SettingsFields& settings,
@@ -167,11 +189,54 @@ void combine(Launcher& launcher, const CombineFields& fields, const SettingsFiel
 
 void forwarding(Launcher& launcher, const ForwardingFields& fields, const SettingsFields& settings,
                 Address stream) {
-  const auto& [plan, step, input, index, output] = fields;
+  const auto& [plan, step, input, index, output, own_rows, own_begin, own_end, values, slots,
+               route_values, values_top_k] = fields;
   Operation op = operation_of(settings);
   op.plan = plan_of(plan);
-  launcher.forwarding(settings_of(settings, true), stream, step,
-                      {op, at<char>(input), at<int>(index), output_of(output)});
+  launcher.forwarding(
+      settings_of(settings, true), stream, step,
+      {op, at<char>(input), at<int>(index), at<char>(output), at<char>(own_rows), own_begin,
+       own_end, at<float>(values), at<int64_t>(slots), at<float>(route_values), values_top_k});
+}
+
+void post_opening(Launcher& launcher, const PostFields& fields, const SettingsFields& settings,
+                  Address stream) {
+  const auto& [plan, ledger, given, is_pending, reports, report_words, messages, num_nodes, words] =
+      fields;
+  if (given.size() != Opening::kGivenWords) throw std::invalid_argument("not an opening");
+  PostArgs args = {operation_of(settings),
+                   ledger_of(ledger),
+                   {},
+                   at<bool>(is_pending),
+                   at<int64_t>(reports),
+                   report_words,
+                   at<int64_t>(messages),
+                   num_nodes,
+                   words};
+  args.op.plan = plan_of(plan);
+  std::copy(given.begin(), given.end(), args.given);
+  launcher.opening(settings_of(settings, true), stream, args);
+}
+
+void gather_openings(Launcher& launcher, const GatherFields& fields, const SettingsFields& settings,
+                     Address stream) {
+  const auto& [ledger, relayed, relays, num_nodes, words, landing, heard, rank, is_pending,
+               pending_headers] = fields;
+  launcher.opening(
+      settings_of(settings, true), stream,
+      GatherArgs{operation_of(settings), ledger_of(ledger), at<int64_t>(relayed),
+                 at<int64_t>(relays), num_nodes, words, area_of(landing), at<int64_t>(heard), rank,
+                 at<bool>(is_pending), at<Header>(pending_headers)});
+}
+
+void close_call(Launcher& launcher, const CloseFields& fields, const SettingsFields& settings,
+                Address stream) {
+  const auto& [plan, ledger, calls, network_bytes, output, y, route_values] = fields;
+  Operation op = operation_of(settings);
+  op.plan = plan_of(plan);
+  launcher.opening(settings_of(settings, true), stream,
+                   CloseArgs{op, ledger_of(ledger), calls, network_bytes, output_of(output),
+                             at<char>(y), at<float>(route_values)});
 }
 
 LentPart part_of(const LentPartFields& fields) {
@@ -303,10 +368,7 @@ void bind_arguments(py::module_& m) {
   });
   m.def("state_words", state_words);
   m.def("list_words", list_words);
-  py::enum_<ForwardingStep>(m, "ForwardingStep")
-      .value("PACK", kPack)
-      .value("SUM", kSum)
-      .value("CLEAR_PADDING", kClearPadding);
+  py::enum_<ForwardingStep>(m, "ForwardingStep").value("PACK", kPack).value("SUM", kSum);
   py::class_<Report>(m, "Report")
       .def_property_readonly("must_grow", [](const Report& r) { return r.verdict == kGrowWindow; })
       .def_property_readonly("proceeds", [](const Report& r) { return r.verdict == kProceed; })
@@ -333,6 +395,9 @@ void bind_launcher(py::module_& m) {
       .def("dispatch", dispatch, WithoutGil())
       .def("combine", combine, WithoutGil())
       .def("forwarding", forwarding, WithoutGil())
+      .def("post_opening", post_opening, WithoutGil())
+      .def("gather_openings", gather_openings, WithoutGil())
+      .def("close_call", close_call, WithoutGil())
       .def("lend", lend, WithoutGil())
       .def("combine_weight_grad", combine_weight_grad, WithoutGil())
       .def("mark_end", &Launcher::mark_end, WithoutGil())

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/layout.cuh"
+#include "normal/opening.h"
 
 namespace ep {
 
@@ -13,9 +14,11 @@ struct Routing {
   int64_t* tokens_per_expert;  // [E/R]
   int* offsets;                // [E/R]
   int64_t* loads;              // [E/R], to which tokens_per_expert is added; or null
-  const int* rows;             // [T·K], each route's row, in forwarding's intranode step; or null
+  // Each route's row, in forwarding's intranode step; or null. With it, `ids`, `rows` and `weights`
+  // are the three fields of one array [T, 3, K].
+  const int* rows;
 
-  __device__ int64_t id(int route) const {
+  __device__ int64_t id(int64_t route) const {
     return ids_are_int64 ? static_cast<const int64_t*>(ids)[route]
                          : static_cast<const int*>(ids)[route];
   }
@@ -25,7 +28,8 @@ struct DispatchArgs {
   Operation op;
   Routing routing;
   bool makes_plan;
-  const char* x;  // [T, H]
+  const char* x;       // [T, H]
+  WindowTable staged;  // in an intranode step, where every rank's x lies, as it travels
   Output output;
   bool may_overflow;  // low-latency mode: N is less than the worst case
   // Normal mode, where a GEMM follows this kernel on its stream and starts early: a zeroed flag per
@@ -62,15 +66,22 @@ struct WeightGradArgs {
   float* dots;           // [N], with `rows`
 };
 
-// What forwarding does on a token's source rank and at its rows, for op.plan.num_tokens rows of
-// output.
+// What forwarding does on a token's source rank, for op.plan.num_tokens rows of output. Rows
+// [own_begin, own_end) of a chunk's message stay in this node, and lie at `own_rows` instead.
 struct ForwardingArgs {
   Operation op;
   const char* input;
-  const int* index;  // a row of `input` or -1: one for each row packed, and K for each sum
-  Output output;
+  const int* index;  // a token or -1 for each row packed, and K terms for each sum
+  char* output;
+  char* own_rows;
+  int own_begin, own_end;
+  // Beside the sums, or null: each route's value, from the row in which it travelled.
+  const float* values;   // [S, K]
+  const int64_t* slots;  // [T, K]
+  float* route_values;   // [T, values_top_k]
+  int values_top_k;
 };
-enum ForwardingStep { kPack, kSum, kClearPadding };
+enum ForwardingStep { kPack, kSum };
 
 const void* forwarding_kernel(ForwardingStep step, DType dtype, bool casts);
 const void* dispatch_kernel(DType dtype, bool casts, bool in_bulk);  // the last: it has buffers

@@ -80,9 +80,13 @@ int load_kernels(int device) {
   DeviceGuard guard(device);
   std::vector<const void*> movers = {dispatch_kernel(kBFloat16, false, true),
                                      forwarding_kernel(kPack, kBFloat16, false)};
-  std::vector<const void*> others = {
-      dispatch_kernel(kBFloat16, false, false), push_dispatch_kernel(kBFloat16, false),
-      leave_kernel(), clock_kernel(), forwarding_kernel(kClearPadding, kBFloat16, false)};
+  std::vector<const void*> others = {dispatch_kernel(kBFloat16, false, false),
+                                     push_dispatch_kernel(kBFloat16, false),
+                                     leave_kernel(),
+                                     clock_kernel(),
+                                     opening_kernel(PostArgs{}),
+                                     opening_kernel(GatherArgs{}),
+                                     opening_kernel(CloseArgs{})};
   for (DType dtype : {kBFloat16, kFloat16, kFloat32}) {
     movers.insert(movers.end(),
                   {dispatch_kernel(dtype, true, true), combine_kernel(dtype, true),
@@ -312,7 +316,7 @@ void Launcher::combine(Settings settings, uintptr_t caller, CombineArgs args) {
 void Launcher::forwarding(Settings settings, uintptr_t caller, ForwardingStep step,
                           ForwardingArgs args) {
   const bool casts = args.op.header.encoding & kFp8;
-  settings.use_tma &= step != kClearPadding && !casts;
+  settings.use_tma &= !casts;
   launch(forwarding_kernel(step, static_cast<DType>(args.op.header.dtype), casts), settings, caller,
          args.op, &args);
 }

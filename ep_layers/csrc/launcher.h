@@ -80,6 +80,11 @@ class Launcher {
   void dispatch(Settings settings, uintptr_t caller, DispatchArgs args);
   void combine(Settings settings, uintptr_t caller, CombineArgs args);
   void forwarding(Settings settings, uintptr_t caller, ForwardingStep step, ForwardingArgs args);
+  template <typename Args>  // of normal/opening.h
+  void opening(Settings settings, uintptr_t caller, Args args) {
+    settings.use_tma = false;
+    launch(opening_kernel(args), settings, caller, args.op, &args);
+  }
   void lend(Settings settings, uintptr_t caller, LendingArgs args, int unload_blocks);
   void combine_weight_grad(uintptr_t stream, DType dtype, WeightGradArgs args);
   // After the GEMM that follows a dispatch: records the event that would have stood between them.

@@ -55,9 +55,9 @@ def nvshmem_extension() -> "NvshmemExtension":
 
 
 def load_nvshmem(device: torch.device) -> str | None:
-    """As `load`, for the second extension, once the first one has loaded."""
+    """As `load`, for the second extension."""
     try:
-        nvshmem_extension().load_kernels(device.index, _load(device))
+        nvshmem_extension().load_kernels(device.index)
     except (ImportError, RuntimeError) as error:
         return _lack_of_memory(error) or (
             f"the NVSHMEM extension cannot be loaded ({error}); install ep_layers again for this "

@@ -12,35 +12,53 @@ No size is a constant, so each kernel is compiled once, and never while another 
 # mypy: disable-error-code="no-untyped-def"
 
 import inspect
+from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_layers.kernels import triton_launch
+from ep_layers import _torch_internals as internals
 from ep_layers.validation import MAX_SIZE
 
 PIECE_TOKENS = 32
 COLUMNS_AT_A_TIME = 128
-ROWS_TO_ARRANGE = 128
 
+_NO_HOOKS = None, None, None
 _PIECE = tl.constexpr(PIECE_TOKENS)
 _WIDE = tl.constexpr(COLUMNS_AT_A_TIME)
-_ARRANGED = tl.constexpr(ROWS_TO_ARRANGE)
 _TILE = tl.constexpr(32)
 _ROUTES = tl.constexpr(8)  # of one token, at a time
-_WORDS = tl.constexpr(1024)
+_FIRST_OWN_TERM = tl.constexpr(-3)
 _NO_BAD_ROUTE = tl.constexpr(2**62)
 _MAX_ROWS = tl.constexpr(MAX_SIZE)
 
 
-def launch(
-    kernel: triton.JITFunction, blocks: int, tensors: tuple[Tensor, ...], numbers: tuple[int, ...]
-) -> None:
-    """Each kernel takes contiguous tensors, and then 32-bit numbers."""
-    key, warps = tuple([tensor.dtype for tensor in tensors]), 4 if kernel is list_sends else 8
-    device = tensors[0].get_device()
-    triton_launch.launch(kernel, device, key, blocks, (*tensors, *numbers), warps, stages=1)
+class Launches:
+    """Launches the kernels for one device, which must be current, on its current stream.
+
+    Each kernel takes tensors, always of the same dtypes, and then 32-bit numbers.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index
+        self._compiled: dict[int, Any] = {}
+
+    def __call__(
+        self,
+        kernel: triton.JITFunction,
+        blocks: int,
+        tensors: tuple[Tensor, ...],
+        numbers: tuple[int, ...],
+    ) -> None:
+        if (compiled := self._compiled.get(id(kernel))) is None:  # always so in the interpreter
+            options = {"num_warps": 4 if kernel is list_sends else 8, "num_stages": 1}
+            self._compiled[id(kernel)] = kernel[blocks,](*tensors, *numbers, **options)
+        else:  # Triton would ask the driver about a tensor, but takes an address as it is
+            stream = internals.raw_stream(self._index)
+            handles = stream, compiled.function, compiled.packed_metadata, *_NO_HOOKS
+            compiled.run(blocks, 1, 1, *handles, *map(Tensor.data_ptr, tensors), *numbers)
 
 
 def _unspecialized(function):
@@ -77,8 +95,8 @@ def _sum_of_rows(matrix, width, first_row, end_row, columns, mask):
 
 
 @_unspecialized
-def count(ids, hops, histogram, earlier, reports, T, K, E, R, n, C, U, is_static):
-    """Fills a piece's row of `histogram`, and zeroes a share of `reports`.
+def count(ids, hops, histogram, earlier, T, K, E, R, n, U, is_static):
+    """Fills a piece's row of `histogram`.
 
     `earlier` [T, K] gets the number of routes to the same expert before each in its piece.
     """
@@ -116,28 +134,23 @@ def count(ids, hops, histogram, earlier, reports, T, K, E, R, n, C, U, is_static
             visits |= (taken[:, None] == hop[None, :]).to(tl.int32)
         tl.store(bins + E + hop, tl.where(is_static != 0, num_slots, tl.sum(visits, 0)), hop < n)
 
-    for source in range(piece, R, tl.num_programs(0)):
-        row = reports + tl.cast(source, tl.int64) * (E + 3 + C)
-        for first in range(0, E + 3 + C, _WORDS):
-            words = first + tl.arange(0, _WORDS)
-            tl.store(row + words, 0, words < E + 3 + C)
-
 
 @_unspecialized
-def report(ids, histogram, before, message, T, K, E, n, C, U, max_recv_rows):
+def report(ids, histogram, before, message, T, K, E, n, C, U, W, max_recv_rows):
     """Fills `before` and `message`.
 
-    The first C programs each sum a chunk's rows, the next finds the bad id, and each of the rest
+    The first W programs each sum a chunk's rows, the next finds the bad id, and each of the rest
     sums some columns.
     """
     program, steps = tl.program_id(0), tl.arange(0, _WIDE)
-    P, width, message_width = tl.cdiv(U, _PIECE), E + n + 1, E + 3 + C
-    if program < C:
+    P, width, message_width = tl.cdiv(U, _PIECE), E + n + 1, E + 3 + W
+    if program < W:
+        end = tl.minimum(program + 1, C) * P
         for first in range(0, n, _WIDE):
             hop = first + steps.to(tl.int64)
-            sizes = _sum_of_rows(histogram, width, program * P, program * P + P, E + hop, hop < n)
+            sizes = _sum_of_rows(histogram, width, program * P, end, E + hop, hop < n)
             tl.store(message + hop * message_width + E + 3 + program, sizes, hop < n)
-    elif program == C:
+    elif program == W:
         bad = tl.full([_WIDE], _NO_BAD_ROUTE, tl.int64)
         for first in range(0, C * P, _WIDE):
             piece = first + steps.to(tl.int64)
@@ -152,7 +165,7 @@ def report(ids, histogram, before, message, T, K, E, n, C, U, max_recv_rows):
             tl.store(message + relay * message_width + E + 1, bad_id, relay < n)
             tl.store(message + relay * message_width + E + 2, max_recv_rows, relay < n)
     else:
-        columns = (program - C - 1) * _WIDE + steps[None, :]
+        columns = (program - W - 1) * _WIDE + steps[None, :]
         total = tl.zeros([_WIDE], tl.int64)
         for first in range(0, C * P + 1, _TILE):
             pieces = first + tl.arange(0, _TILE).to(tl.int64)[:, None]
@@ -171,12 +184,11 @@ def report(ids, histogram, before, message, T, K, E, n, C, U, max_recv_rows):
 def lay_out(
     reports,
     message,
-    relayed,
+    relays,
     layout,
     counts,
     offsets,
     state,
-    failed,
     summary,
     loads,
     pending,
@@ -184,7 +196,8 @@ def lay_out(
     E,
     R,
     n,
-    C,
+    W,
+    width,
     rank,
     alignment,
     is_static,
@@ -195,9 +208,11 @@ def lay_out(
 ):
     """One program. It fills `layout` and this rank's results, and does what Pending.record does.
 
-    `failed` is set only with static shapes.
+    `width` is the stride of `reports`. If `state` says that the call has failed, they may hold
+    anything, and nothing is recorded.
     """
-    steps, width, num_local = tl.arange(0, _WIDE), E + 3 + C, E // R
+    steps, num_local, had_failed = tl.arange(0, _WIDE), E // R, tl.load(state + failed_word)
+    records *= 1 - had_failed
     opens, was_pending = layout + E + 1, tl.load(pending).to(tl.int32)
     end = tl.zeros([_WIDE], tl.int64)  # the same in every element
     for first in range(0, E + 1, _WIDE):
@@ -231,15 +246,12 @@ def lay_out(
         tl.store(fields + 5, num_rows, writes)
         tl.store(fields + 6, limit, writes)
     is_wrong = tl.max(wrong)
-    is_pending, has_failed = was_pending | (is_wrong * records), is_wrong * is_static
+    is_pending, has_failed = was_pending | (is_wrong * records), had_failed | (is_wrong * is_static)
     tl.store(pending, is_pending != 0)
-    tl.store(failed, has_failed != 0)
+    tl.store(state + failed_word, has_failed)
 
     own = rank * num_local
     base = tl.load(opens + own)
-    for first in range(0, state_words, _WIDE):
-        word = first + steps
-        tl.store(state + word, tl.where(word == failed_word, has_failed, 0), word < state_words)
     for first in range(0, num_local, _WIDE):
         local = first + steps
         held, kept = local < num_local, 1 - has_failed
@@ -250,34 +262,33 @@ def lay_out(
         tl.store(offsets + local, ends, held)
         tl.store(state + state_words + 2 * local, (begins + received).to(tl.int32), held)
         tl.store(state + state_words + 2 * local + 1, ends, held)
-        tl.store(summary + 2 + local, received, held)
+        tl.store(summary + 2 + local, received, local < num_local * (1 - is_static))
         tl.atomic_add(loads + local, received * (1 - is_wrong), held, sem="relaxed")
 
-    tl.store(summary, is_pending)
-    tl.store(summary + 1, tl.load(opens + own + num_local) - base)
-    for first in range(0, n * C, _WIDE):
-        size = first + steps
-        cell, sizes = (size // C).to(tl.int64) * width + E + 3 + size % C, summary + 2 + num_local
-        tl.store(sizes + size, tl.load(message + cell, size < n * C), size < n * C)
-        tl.store(sizes + n * C + size, tl.load(relayed + cell, size < n * C), size < n * C)
+    if is_static == 0:
+        tl.store(summary, is_pending)
+        tl.store(summary + 1, tl.load(opens + own + num_local) - base)
+        for first in range(0, n * W, _WIDE):
+            size, sizes = first + steps, summary + 2 + num_local
+            hop, column, inside = (size // W).to(tl.int64), E + 3 + size % W, size < n * W
+            relayed = reports + tl.load(relays + hop, inside, other=0) * width
+            tl.store(sizes + size, tl.load(message + hop * (E + 3 + W) + column, inside), inside)
+            tl.store(sizes + n * W + size, tl.load(relayed + column, inside), inside)
 
 
 @triton.jit
-def _first_rows(before, piece, hop, E, n, C, U):
-    """A piece's first row for a hop: in its chunk, among all chunks, and in the routes' message."""
+def _first_rows(before, piece, hop, E, n, U):
+    """A piece's first row for a hop: in its chunk, and among all chunks."""
     P, width, sent = tl.cdiv(U, _PIECE), (E + n + 1).to(tl.int64), before + E
     chunk = sent + piece // P * P * width
     chunk_start, lower = tl.zeros([_TILE], tl.int64), tl.zeros([_TILE], tl.int64)
-    hop_start = tl.zeros([_TILE], tl.int64)
     for first in range(0, n, _TILE):
         other = first + tl.arange(0, _TILE)
         chunk_start += tl.load(chunk + other, other < n, other=0)
         lower += tl.load(chunk + P * width + other, other < hop, other=0)
         lower -= tl.load(chunk + other, other <= hop, other=0)
-        hop_start += tl.load(sent + C * P * width + other, other < hop, other=0)
-    own = tl.load(sent + piece * width + hop)
-    slot = tl.sum(lower) + own
-    return slot, tl.sum(chunk_start) + slot, tl.sum(hop_start) + own
+    slot = tl.sum(lower) + tl.load(sent + piece * width + hop)
+    return slot, tl.sum(chunk_start) + slot
 
 
 @_unspecialized
@@ -289,7 +300,7 @@ def list_sends(
     before,
     earlier,
     layout,
-    failed,
+    state,
     tokens,
     routes,
     slots,
@@ -299,14 +310,15 @@ def list_sends(
     E,
     R,
     n,
-    C,
     U,
     is_static,
+    own_hop,
+    failed_word,
 ):
     """Lists what one piece sends on one hop. Hop 0 also fills in for the routes that take none."""
     piece, hop = tl.program_id(0) // n, tl.program_id(0) % n
     first_token, num_slots, num_tokens = _slots_of(piece, T, U)
-    steps, kept = tl.arange(0, _PIECE), 1 - tl.load(failed).to(tl.int32)
+    steps, kept = tl.arange(0, _PIECE), 1 - tl.load(state + failed_word)
     first_routes = (first_token + steps).to(tl.int64)[:, None] * K
     is_token = (steps < num_tokens)[:, None]
 
@@ -325,10 +337,11 @@ def list_sends(
 
     sent = (ours > 0) | (steps < num_slots * is_static)
     number = tl.cumsum(sent.to(tl.int32), 0) - 1
-    first_slot, first_row, first_listed = _first_rows(before, piece, hop, E, n, C, U)
+    first_slot, first_row = _first_rows(before, piece, hop, E, n, U)
     tl.store(tokens + first_row + number, tl.where(ours > 0, first_token + steps, -1), sent)
 
-    slot, listed = (first_slot + number)[:, None], routes + (first_listed + number)[:, None] * 3 * K
+    slot, listed = (first_slot + number)[:, None], routes + (first_row + number)[:, None] * 3 * K
+    term = tl.where(hop == own_hop, _FIRST_OWN_TERM - slot, slot).to(tl.int32)
     opens, own_before = layout + E + 1, before + piece.to(tl.int64) * (E + n + 1)
     for first in range(0, K, _ROUTES):
         k = first + tl.arange(0, _ROUTES)[None, :]
@@ -345,31 +358,5 @@ def list_sends(
         tl.store(listed + 2 * K + k, bits, travels)
         tl.store(slots + route, tl.where(here, slot, -1), real & (tl.maximum(taken, 0) == hop))
         is_ours = (k >= first_term) & (k < end_term)
-        term = tl.where(is_ours & (k == first_term), slot, -1).to(tl.int32)
-        tl.store(terms + route, term, real & (is_ours | (k < unrouted)))
-
-
-@_unspecialized
-def arrange(arrived, relayed, arranged, M, K, width, n, C, U):
-    """Moves some of the routes that came on one hop for one chunk. `relayed` is [n, width]."""
-    num_parts = tl.cdiv(U, _ARRANGED)
-    own, first_row = tl.program_id(0) // num_parts, tl.program_id(0) % num_parts * _ARRANGED
-    sizes = relayed + width - C
-    by_hop, by_chunk = tl.zeros([_WORDS], tl.int64), tl.zeros([_WORDS], tl.int64)
-    for first in range(0, n * C, _WORDS):
-        other = first + tl.arange(0, _WORDS)
-        size = tl.load(sizes + (other // C).to(tl.int64) * width + other % C, other < n * C, 0)
-        by_hop += tl.where(other < own, size, 0)
-        by_chunk += tl.where(other % C * n + other // C < own % C * n + own // C, size, 0)
-    first_source, first_target = tl.sum(by_hop) + first_row, tl.sum(by_chunk) + first_row
-    own_size = tl.load(sizes + (own // C).to(tl.int64) * width + own % C)
-    num_rows = tl.minimum(tl.maximum(own_size - first_row, 0), _ARRANGED).to(tl.int32)
-    for first in range(0, num_rows * 3 * K, _WORDS):
-        word = first + tl.arange(0, _WORDS)
-        row, field = word // (3 * K), (word // K % 3).to(tl.int64)
-        source, target = first_source + row, first_target + row
-        # An aborted message leaves any sizes.
-        inside = (tl.minimum(source, target) >= 0) & (tl.maximum(source, target) < M)
-        moves = (row < num_rows) & inside
-        value = tl.load(arrived + first_source * 3 * K + word, moves)
-        tl.store(arranged + (field * M + target) * K + word % K, value, moves)
+        listed_term = tl.where(is_ours & (k == first_term), term, -1)
+        tl.store(terms + route, listed_term, real & (is_ours | (k < unrouted)))

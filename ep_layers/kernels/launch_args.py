@@ -64,6 +64,13 @@ class OutputArgs(NamedTuple):
     packing: PackingArgs | None = None
 
 
+class AreaArgs(NamedTuple):
+    """`WindowTable`: the block of the node's i-th rank is at base + i × stride."""
+
+    base: int
+    stride: int
+
+
 class DispatchArgs(NamedTuple):
     plan: PlanArgs
     routing: RoutingArgs | None  # None: the plan exists already
@@ -72,6 +79,7 @@ class DispatchArgs(NamedTuple):
     may_overflow: bool = False
     landed: int = 0
     planning_sms: int = 0
+    staged: AreaArgs | None = None
 
 
 class CombineArgs(NamedTuple):
@@ -93,7 +101,58 @@ class ForwardingArgs(NamedTuple):
     step: "ForwardingStep"
     input: int
     index: int  # type: ignore[assignment]  # it hides tuple.index
+    output: int
+    own_rows: int
+    own_begin: int
+    own_end: int
+    values: int = 0
+    slots: int = 0
+    route_values: int = 0
+    values_top_k: int = 0
+
+
+class LedgerArgs(NamedTuple):
+    """This and the next three are in csrc/normal/opening.h."""
+
+    board: int
+    num_calls: int
+    totals: int
+    verdict: int
+
+
+class PostArgs(NamedTuple):
+    plan: PlanArgs
+    ledger: LedgerArgs
+    given: list[int]
+    is_pending: int
+    reports: int
+    report_words: int
+    messages: int
+    num_nodes: int
+    words: int
+
+
+class GatherArgs(NamedTuple):
+    ledger: LedgerArgs
+    relayed: int
+    relays: int
+    num_nodes: int
+    words: int
+    landing: AreaArgs
+    heard: int
+    rank: int
+    is_pending: int
+    pending_headers: int
+
+
+class CloseArgs(NamedTuple):
+    plan: PlanArgs
+    ledger: LedgerArgs
+    calls: int
+    network_bytes: int
     output: OutputArgs
+    y: int
+    route_values: int
 
 
 class WeightGradArgs(NamedTuple):

@@ -51,7 +51,7 @@ ROWS_NEED_GRAD, WEIGHTS_NEED_GRAD, WEIGHTED = 1, 2, 4
 
 # Bits of Header.encoding. With the last, which no kernel reads, the rows arrive behind a stand-in
 # (fp8.py), and the gradient of their combine is sent as they were.
-FP8, POWER_OF_TWO, STAYS_FP8, IS_CAST, IN_AUTOGRAD = 1, 2, 4, 8, 16
+FP8, POWER_OF_TWO, STAYS_FP8, IN_AUTOGRAD = 1, 2, 4, 8
 
 _REFUSALS: tuple[type[EPError], ...] = (InvalidInput, CapacityExceeded, RankMismatch)
 

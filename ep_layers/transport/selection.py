@@ -9,7 +9,9 @@ import torch
 from ep_layers.errors import InvalidInput
 from ep_layers.transport.all_to_all.collective import CollectiveTransport
 from ep_layers.transport.base import Options, Transport
-from ep_layers.transport.forwarding.transport import ForwardingTransport, kind_of
+from ep_layers.transport.forwarding.base import Forwarding, kind_of
+from ep_layers.transport.forwarding.cpu import CpuForwarding
+from ep_layers.transport.forwarding.cuda import CudaForwarding
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.hardware import diagnostics, topology
 from ep_layers.transport.hardware.diagnostics import Diagnostic
@@ -143,9 +145,8 @@ class _Selector:
         rendezvous, options, device = self._rendezvous, self._options, self._device
         low_latency, size = options.mode == "low_latency", len(nodes[0])
         may_use_nvshmem = low_latency and options.transport == "auto" and len(nodes) > 1 and gpus
-        if may_use_nvshmem and nvshmem.is_asked_for(rendezvous, options.timeout):
-            return self._through_nvshmem(nodes, gpus)
-        if transport_for(nodes, options.transport) == "peer":
+        uses_nvshmem = may_use_nvshmem and nvshmem.is_asked_for(rendezvous, options.timeout)
+        if transport_for(nodes, "forwarding" if uses_nvshmem else options.transport) == "peer":
             topology.require_fit(size, options.num_experts, low_latency)
             peer = LowLatencyTransport if low_latency else LendingTransport
             mapped = self._shared(
@@ -156,29 +157,26 @@ class _Selector:
         if gpus:
             topology.require_fit(size, size, low_latency=False)
         rails = topology.in_pci_order(nodes, gpus)
-        transport = self._shared(
-            kind_of(rails), lambda: ForwardingTransport(rendezvous, device, rails, options.timeout)
+        forwarding = CudaForwarding if device.type == "cuda" else CpuForwarding
+        if uses_nvshmem:
+            forwarding = nvshmem.NvshmemForwarding
+        kind = kind_of("nvshmem" if uses_nvshmem else "forwarding", rails)
+        transport: Forwarding = self._shared(
+            kind, lambda: forwarding(rendezvous, device, rails, options.timeout)
         )
         if gpus:
             try:
-                transport.map_node(rendezvous, gpus, options.timeout)
+                transport.map_node(rendezvous, gpus, options)
             except CannotMap:
                 if not transport.users:
-                    self._group.transports.pop((kind_of(rails), device)).leave(failing=True)
+                    self._group.transports.pop((kind, device)).leave(failing=True)
                 raise
         how = "found" if options.ranks_per_node is None else "ranks_per_node makes"
         paired = "" if rails == nodes else ", with relays paired by PCI order, not by rank"
-        return Selection(transport, f"{how} {len(nodes)} nodes of {size} ranks{paired}", rails)
-
-    def _through_nvshmem(self, nodes: Nodes, gpus: list[topology.Gpu]) -> Selection:
-        rendezvous, options, device = self._rendezvous, self._options, self._device
-        nvshmem.require_fit(len(gpus), options.num_experts)
-        transport = self._shared(
-            nvshmem.kind_of(nodes),
-            lambda: nvshmem.NvshmemTransport(rendezvous, device, gpus, nodes, options.timeout),
-        )
-        reason = f"low-latency mode spans {len(nodes)} nodes, and {nvshmem.SWITCH} is set"
-        return Selection(transport, reason, nodes)
+        reason = f"{how} {len(nodes)} nodes of {size} ranks{paired}"
+        if uses_nvshmem:
+            reason += f", and {nvshmem.SWITCH} is set"
+        return Selection(transport, reason, rails)
 
     def _shared(self, kind: str, connect: Callable[[], T]) -> T:
         """The group's transport of this kind, connected anew unless every rank still holds it."""

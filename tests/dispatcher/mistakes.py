@@ -6,7 +6,7 @@ import torch
 
 import ep_layers as ep
 from tests.reference import World
-from tests.trip import Trip, caught
+from tests.trip import Trip, caught, make_dispatcher
 
 CULPRIT = 2
 
@@ -106,7 +106,14 @@ def not_a_plan(env, case):
     return at_once or later, trip.run().result()
 
 
+def trips_that_may_reset(env, case, count):
+    """Forwarding on GPUs connects afresh after some mistakes, which other tests' graphs prevent."""
+    forwards = env.ranks_per_node and env.uses_kernels
+    group = env.fresh_group() if forwards else env.group
+    return [Trip(env, case, make_dispatcher(env, case, ep_group=group)) for _ in range(count)]
+
+
 def another_operation(env, case):
-    trip = Trip(env, case).forward()
+    trip = trips_that_may_reset(env, case, 1)[0].forward()
     error = caught(trip.combine if env.rank == CULPRIT else trip.dispatch, trip.dispatcher.check)
     return error, trip.run().result()

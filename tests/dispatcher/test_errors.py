@@ -17,6 +17,7 @@ from tests.dispatcher.mistakes import (
     fail_quietly,
     not_a_plan,
     run_and_judge,
+    trips_that_may_reset,
 )
 from tests.reference import Case
 from tests.trip import EVERY_MODE, STATIC_MODES, Trip, caught, make_dispatcher, modes
@@ -106,14 +107,18 @@ def test_one_rank_passes_something_else_as_the_plan(ranks, case):
 
 def _crossed(env, case, step):
     # Two layers with the same routes and shapes: only the order tells their calls apart.
-    trips = [Trip(env, case).run() for _ in range(2)]
+    trips = [trip.run() for trip in trips_that_may_reset(env, case, 2)]
     if step == "backward":
         for trip in trips:
             trip.forward()
     order = trips[::-1] if env.rank == CULPRIT else trips
-    error = caught(*(getattr(trip, step) for trip in order), trips[0].dispatcher.check)
+    done = []
+    steps = (lambda trip=trip: done.append(getattr(trip, step)()) for trip in order)
+    error = caught(*steps, trips[0].dispatcher.check)
     caught(trips[0].dispatcher.check)
-    for trip in trips if step != "dispatch" else []:
+    # Where the mistake resets the connection, a call may raise the error by itself.
+    assert len(done) == 2 or step == "dispatch" or trips[0].dispatcher.group is not env.group
+    for trip in done if step != "dispatch" else []:
         assert (trip.y if step == "combine" else trip.grads["x.grad"]).isnan().all()
     return error, trips[0].run().result()
 

@@ -165,7 +165,7 @@ def _start_before_a_peer(env, case):
 
 @modes("static low_latency", on=TWO_NODES)
 def test_with_static_shapes_a_start_does_not_wait_for_other_ranks(ranks, case):
-    if ranks.backend == "nccl":
+    if ranks.backend == "nccl" and not ranks.ranks_per_node:
         pytest.xfail("before NCCL moves rows, the hosts compare headers")
     World(case, 4).compare(ranks.run(_start_before_a_peer, 4, case))
 

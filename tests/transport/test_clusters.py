@@ -63,7 +63,7 @@ class Cluster:
                 selection,
                 LendingTransport=mock.Mock(side_effect=peer),
                 LowLatencyTransport=mock.Mock(side_effect=peer),
-                ForwardingTransport=forwarding,
+                CudaForwarding=forwarding,
             ),
         ):
             return selection.choose(rendezvous, options, torch.device("cuda", 0), float64=False)

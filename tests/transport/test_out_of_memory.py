@@ -1,13 +1,13 @@
 """One rank runs out of memory where the others have more transfers ahead than it can refuse."""
 
-import contextlib
 from unittest import mock
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
-from ep_layers.transport.forwarding.transport import ForwardingTransport
+from ep_layers.transport.forwarding.cpu import CpuForwarding
+from ep_layers.transport.forwarding.cuda import CudaForwarding
 from tests.backends import AT_2X2, on, on_ranks
 from tests.dispatcher.judging import judge, judge_error
 from tests.dispatcher.mistakes import CULPRIT, assert_same_error
@@ -18,19 +18,12 @@ from tests.trip import caught, make_dispatcher, modes
 WORDS = f"rank {CULPRIT} ran out of memory (a test has taken it)"
 
 
-def _steps_without_votes(transport, num_bytes, last=True):
-    return transport._communicator.commit(0, last=last)
-
-
 @on_ranks(4)
 @modes("dynamic static", on=AT_2X2)
 def test_between_the_chunks_of_forwarding(env, case):
     trip = fresh_trip(env, case).run()
-    as_on_a_gpu = mock.patch.object(ForwardingTransport, "_steps", _steps_without_votes)
-    with (
-        contextlib.nullcontext() if env.uses_kernels else as_on_a_gpu,
-        fails_on_second_call(env, ForwardingTransport, "_send_chunk"),
-    ):
+    step = (CudaForwarding, "_pack") if env.uses_kernels else (CpuForwarding, "_send_chunk")
+    with fails_on_second_call(env, *step):
         error = caught(trip.run, trip.dispatcher.check)
     judge_error(env, error, ep.CapacityExceeded, WORDS)
     judge(env, trip.run())

@@ -12,7 +12,6 @@ import torch
 
 import ep_layers as ep
 from ep_layers import kernels
-from ep_layers.transport import selection
 from ep_layers.transport.hardware import nvlink, topology
 from ep_layers.transport.peer import window
 from tests.backends import AT_2X2, on, on_ranks, on_rows, row
@@ -137,7 +136,6 @@ def _fake_gpus(seats, max_ranks):
     with (
         mock.patch.object(topology, "survey", return_value=survey_of(seats)),
         mock.patch.object(topology, "kernels", SimpleNamespace(extension=lambda: limits)),
-        mock.patch.object(selection.ForwardingTransport, "map_node"),
     ):
         yield
 

@@ -20,8 +20,8 @@ constexpr int kNumThreads = 32 * kNumWarps;
 
 enum DType { kBFloat16, kFloat16, kFloat32, kFloat64 };  // float64 is only ever refused
 
-// Bits of Header::encoding. kIsCast: x holds FP8 rows as they travel, cast on another node.
-enum Encoding { kFp8 = 1, kPowerOfTwo = 2, kStaysFp8 = 4, kIsCast = 8 };
+// Bits of Header::encoding.
+enum Encoding { kFp8 = 1, kPowerOfTwo = 2, kStaysFp8 = 4 };
 
 // An FP8 row on the link: its values, then its scales here, then padding.
 __host__ __device__ constexpr int64_t fp8_scales_offset(int64_t hidden) {

@@ -143,6 +143,16 @@ __device__ inline void give_up(const Channel& channel, uint64_t sequence, const 
   if constexpr (kAcrossNodes) put_abort_flags(channel, sequence);
 }
 
+// For the whole block, where NCCL has brought the operation's input. The host aborts that only
+// after it has told the kernels, and an aborted message holds anything.
+__device__ inline void give_up_if_aborted(const Channel& channel, uint64_t sequence) {
+  if (warp_idx() == 0) {
+    const bool abort = lane_idx() == 0 && load_relaxed_system(&channel.mailbox->host_abort);
+    if (__any_sync(kAllLanes, abort)) give_up(channel, sequence, only(channel.rank));
+  }
+  __syncthreads();
+}
+
 // For one warp: waits until every rank has signalled `flags` in this operation, which makes what
 // they published visible. False if the deadline passes, a rank gives up or the host aborts.
 __device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uint64_t sequence) {

@@ -158,7 +158,7 @@ class Receiver {
     }
     work_ = GroupedWork(&op_.channel.own()->progress.receive, args_.landed ? kNumGroups : 1,
                         num_visits * puller_.pieces_per_row(), puller_.batch());
-    window_ = op_.channel.own()->window;
+    window_ = args_.staged.base ? args_.staged : op_.channel.own()->window;
     has_begun_ = true;
   }
 
@@ -211,9 +211,8 @@ __device__ void send(const DispatchArgs& args, uint64_t sequence, Buffer& buffer
   const RouteSorter sorter(op, args.routing, sequence);
   // Without a cast, this rank reads its own tokens from x.
   const bool has_readers = !std::is_void_v<T> || (channel.num_ranks > 1 && op.plan.top_k > 0);
-  const int num_tokens = has_readers ? op.plan.num_tokens : 0;
-  const int64_t x_bytes =
-      op.header.encoding & kIsCast ? op.header.wire_bytes() : op.header.row_bytes();
+  const int num_tokens = has_readers && !args.staged.base ? op.plan.num_tokens : 0;
+  const int64_t x_bytes = op.header.row_bytes();
   auto stager = make_mover<T, true>(buffer, op, args.output, num_tokens);
   const int group_tokens =
       first_staged_token(lane_idx() + 1, num_tokens) - first_staged_token(lane_idx(), num_tokens);
@@ -244,6 +243,7 @@ __global__ __launch_bounds__(kNumThreads,
   start_timeline(op.channel);
   Buffer buffer(kBulk || !std::is_void_v<T> ? op.channel.buffer_bytes : 0);
   if (kBulk && EP_HAS_TMA) __builtin_assume(buffer.bytes() > 0);
+  if (args.staged.base) give_up_if_aborted(op.channel, sequence);
   bool ok, judges = false;
   if (op.steps & kSend) {
     ok = args.makes_plan ? open_with_new_plan(args, sequence) : open_on_plan(op, sequence);

@@ -56,9 +56,8 @@ class Fp8Mover {
   }
 
  private:
-  __device__ bool casts() const { return kStages && !(op_.header.encoding & kIsCast); }
   __device__ int source_bytes() const {
-    return casts() ? op_.header.row_bytes() : op_.header.wire_bytes();
+    return kStages ? op_.header.row_bytes() : op_.header.wire_bytes();
   }
 
 #if EP_HAS_TMA
@@ -93,8 +92,7 @@ class Fp8Mover {
   template <typename Piece>
   __device__ void move_piece(Piece& piece, const Copy& copy, int index, bool in_buffer) const {
     if constexpr (kStages) {
-      casts() ? piece.load_input(copy.source, index)
-              : piece.template load_wire<kInBuffer>(copy.source, index);
+      piece.load_input(copy.source, index);
       piece.store_wire(op_.channel.window(op_.channel.rank) + copy.row * op_.header.wire_bytes());
     } else {
       in_buffer ? piece.template load_wire<kInBuffer>(copy.source, index)

@@ -84,10 +84,11 @@ class RouteSorter {
       int term = kNoRoute;
       if (const int expert = keys.bins[kByExpert]; expert >= 0) {
         const int turn = keys.bins[kByRank] - num_experts_;
+        const int64_t at = id + gap_before(id);
         const int row =
-            routing_.rows ? routing_.rows[id] : own_->first_row[expert] + places[kByExpert];
+            routing_.rows ? routing_.rows[at] : own_->first_row[expert] + places[kByExpert];
         const int route = counts_.route_start[turn] + places[kByRank];
-        routes[route] = {row, id, routing_.weights[id], id / op_.plan.top_k};
+        routes[route] = {row, id, routing_.weights[at], id / op_.plan.top_k};
         term = kInEarlierSlot;
         if (keys.bins[kByVisit] >= 0) {
           const int visit = counts_.visit_start[turn] + places[kByVisit];
@@ -111,13 +112,19 @@ class RouteSorter {
     return &own_->histogram[bin * num_chunks_ + chunk];
   }
 
+  // A forwarded token's ids, rows and weights lie together.
+  __device__ int64_t gap_before(int route) const {
+    return routing_.rows ? 2 * int64_t{route - route % op_.plan.top_k} : 0;
+  }
+
   __device__ Keys keys_of(int route) const {
-    const int64_t id = route < num_routes_ ? routing_.id(route) : -1;
+    if (route >= num_routes_) return {{-1, -1, -1}, false};
+    const int64_t gap = gap_before(route), id = routing_.id(gap + route);
     if (id < 0 || id >= num_experts_) return {{-1, -1, -1}, id != -1};
     const int expert = id, num_local = op_.plan.num_local_experts, rank = expert / num_local;
     bool is_first = true;
     for (int other = route - route % op_.plan.top_k; other < route && is_first; ++other) {
-      is_first = static_cast<uint64_t>(routing_.id(other)) - rank * num_local >= num_local;
+      is_first = static_cast<uint64_t>(routing_.id(gap + other)) - rank * num_local >= num_local;
     }
     const int num_ranks = op_.channel.num_ranks;
     const int bin = num_experts_ + turn_of(rank, op_.channel.rank, num_ranks);

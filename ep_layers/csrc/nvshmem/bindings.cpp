@@ -1,13 +1,15 @@
-// The second extension: NVSHMEM's host side, and the low-latency kernels as built across nodes.
-// The first extension's Launcher launches them.
+// The second extension: NVSHMEM's host side, and forwarding's network hop through it.
 #include <nvshmem_host.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
+#include <algorithm>
 #include <cstring>
+#include <tuple>
+#include <vector>
 
 #include "../host.h"
-#include "../kernels.cuh"
-#include "calls.h"
+#include "hop.h"
 
 namespace py = pybind11;
 
@@ -33,24 +35,12 @@ void check_version() {
                            std::to_string(major) + "." + std::to_string(minor));
 }
 
-// `buffer_bytes` is what the first extension's load_kernels returned.
-void load_kernels(int device, int buffer_bytes) {
+void load_kernels(int device) {
   check_version();
   DeviceGuard guard(device);
-  const auto load = [](const void* kernel) {
-    cudaFuncAttributes attributes;
+  cudaFuncAttributes attributes;
+  for (const void* kernel : {hop_kernel(), quiet_kernel()}) {
     check(cudaFuncGetAttributes(&attributes, kernel), "loading");
-  };
-  load(quiet_kernel());
-  load(leave_kernel());
-  load(push_dispatch_kernel(kBFloat16, false));
-  for (DType dtype : {kBFloat16, kFloat16, kFloat32}) {
-    load(push_dispatch_kernel(dtype, true));
-    load(push_combine_kernel(dtype));
-    check(
-        cudaFuncSetAttribute(push_combine_kernel(dtype),
-                             cudaFuncAttributeMaxDynamicSharedMemorySize, buffer_bytes * kNumWarps),
-        "reserving shared memory");
   }
 }
 
@@ -89,18 +79,34 @@ Address join(int device, size_t bytes) {
   return reinterpret_cast<Address>(memory);
 }
 
-// A rank of this node that NVSHMEM has not mapped is far too.
-void set_peer(int device, Address control, int rank, int pe, bool on_this_node) {
+void clear_region(int device, Address region, int num_nodes) {
   DeviceGuard guard(device);
-  Control* own = reinterpret_cast<Control*>(control);
-  const Address mapped =
-      pe == nvshmem_my_pe() ? control : reinterpret_cast<Address>(nvshmem_ptr(own, pe));
-  const bool is_near = on_this_node && mapped != 0;
-  const Peer peer = {is_near ? static_cast<int64_t>(mapped - control) : 0, pe, !is_near};
-  check(cudaMemcpyAsync(own->peers + rank, &peer, sizeof(peer), cudaMemcpyHostToDevice,
+  check(cudaMemsetAsync(reinterpret_cast<void*>(region), 0, counter_bytes(num_nodes),
                         cudaStreamPerThread),
-        "describing a peer");
-  check(cudaStreamSynchronize(cudaStreamPerThread), "describing a peer");
+        "clearing the signals");
+  check(cudaStreamSynchronize(cudaStreamPerThread), "clearing the signals");
+}
+
+void hop(int device, const std::vector<std::tuple<Address, Address, int64_t, bool>>& parts,
+         Address region, Address pes, int num_nodes, int own_hop, Address aborted, Address stream) {
+  constexpr int64_t kLeastLaneBytes = 32 << 10;
+  if (parts.size() > kMaxHopParts) throw std::invalid_argument("too many parts of a message");
+  HopArgs args = {
+      {},      reinterpret_cast<char*>(region),     reinterpret_cast<int*>(pes), num_nodes,
+      own_hop, reinterpret_cast<uint64_t*>(aborted)};
+  int64_t total = 0;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const auto [source, target, bytes, moves_own] = parts[i];
+    args.parts[i] = {reinterpret_cast<char*>(source), reinterpret_cast<char*>(target), bytes,
+                     moves_own};
+    total += bytes;
+  }
+  DeviceGuard guard(device);
+  void* pointer = &args;
+  const int lanes = std::clamp<int64_t>(total / kLeastLaneBytes, 1, kNumLanes);
+  check(cudaLaunchKernel(hop_kernel(), lanes, kHopThreads, &pointer, 0,
+                         reinterpret_cast<cudaStream_t>(stream)),
+        "kernel launch");
 }
 
 void quiet(int device) {
@@ -113,12 +119,13 @@ void quiet(int device) {
 }  // namespace ep
 
 PYBIND11_MODULE(_nvshmem, m) {
-  m.attr("KERNELS") = reinterpret_cast<ep::Address>(&ep::kPushKernels);
   m.def("load_kernels", ep::load_kernels);
   m.def("world", ep::world);
   m.def("unique_id", ep::unique_id);
   m.def("start", ep::start, ep::WithoutGil());
   m.def("join", ep::join, ep::WithoutGil());
-  m.def("set_peer", ep::set_peer, ep::WithoutGil());
+  m.def("region_bytes", ep::region_bytes);
+  m.def("clear_region", ep::clear_region, ep::WithoutGil());
+  m.def("hop", ep::hop, ep::WithoutGil());
   m.def("quiet", ep::quiet, ep::WithoutGil());
 }

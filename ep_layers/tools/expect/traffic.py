@@ -11,6 +11,7 @@ from ep_layers.transport.forwarding.chunks import cut
 # Bytes per value of the tokens and of combine's rows. "fp8" is bf16, cast for dispatch.
 DTYPES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 2}
 LINK_NAMES = {"network": "the network", "nvlink": "NVLink", "memory": "GPU memory"}
+FORWARDS = "forwarding", "nvshmem"  # which differ only in what carries the network hop
 KERNEL_US = 30  # a generous allowance for a launch and a round of flags
 
 _FP8_BLOCK = 128
@@ -123,13 +124,13 @@ def predict(hardware: Hardware, shape: Shape) -> Prediction:
 
     # Rows on the network and on NVLink: those of tokens, and all that are sent.
     tokens, slots, num_chunks = shape.tokens, shape.max_tokens, 1
-    if transport == "forwarding":
+    if transport in FORWARDS:
         # A token enters a node at the GPU of its own index, which needs no NVLink for itself.
         copies = nodes_visited * (nodes - 1) / nodes, ranks_visited * (per_node - 1) / per_node
     else:
         copies = ranks_visited * (nodes - 1) / nodes, ranks_visited * (per_node - 1) / num_ranks
     wire = routed = tokens * copies[0], tokens * copies[1]
-    if transport == "forwarding":
+    if transport in FORWARDS:
         num_chunks, chunk_tokens = cut(slots or tokens, row_bytes, shape.top_k, nodes, per_node)
         if slots:
             wire = (nodes - 1) * num_chunks * chunk_tokens, routed[1]

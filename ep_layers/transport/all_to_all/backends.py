@@ -33,6 +33,7 @@ class Backends:
     def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
         self.gloo: Any = None
         self.nccl: Any = None
+        self.nccl_address = 0  # of its ncclComm_t
         self._rendezvous, self._timeout = rendezvous, timeout
         self._worker = Worker()
         self._num_devices = 0
@@ -57,6 +58,7 @@ class Backends:
         settings: Any = dist.ProcessGroupNCCL.Options()
         settings.is_high_priority_stream = True
         internals.set_timeout(settings, max(self._timeout, group.timeout) + _WATCHDOG_MARGIN)
+        settings.config.blocking = 1  # a call returns only when its kernel has been launched
         if max_sms:
             settings.config.max_ctas = max_sms
 
@@ -69,9 +71,20 @@ class Backends:
             sent, received = (torch.empty(size, dtype=torch.uint8, device=device) for _ in range(2))
             ones = [1] * size
             self.nccl.alltoall_base(received, sent, ones, ones, dist.AllToAllOptions()).wait()
+            self.nccl_address = internals.nccl_communicator(self.nccl)
 
         fix = "NCCL_DEBUG=WARN says more, and NCCL_SOCKET_IFNAME picks its interface"
         self._connect("NCCL", connect, members, max(self._timeout, _NCCL_SECONDS), fix)
+
+    def abort_nccl(self) -> concurrent.futures.Future[None]:
+        """Its kernels stop at once. It ends after they have, and after their graphs are gone."""
+
+        def abort() -> None:
+            nccl, self.nccl = self.nccl, None
+            if nccl is not None:
+                nccl.abort()
+
+        return self._worker.start(abort)
 
     def close(self, failing: bool, captured: bool = False) -> None:
         """Ends every operation in flight over gloo, and over NCCL if `failing`."""

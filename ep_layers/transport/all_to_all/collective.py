@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ep_layers.plan import Dispatched
 from ep_layers.transport import fp8
-from ep_layers.transport.all_to_all.communicator import Communicator, RowMessage
+from ep_layers.transport.all_to_all.communicator import RowMessage
 from ep_layers.transport.all_to_all.indices import (
     count_routes,
     find_visits,
@@ -24,7 +24,7 @@ from ep_layers.transport.all_to_all.indices import (
     take_rows,
     weigh_rows,
 )
-from ep_layers.transport.all_to_all.lending import MessageLender
+from ep_layers.transport.all_to_all.lending import HostLender
 from ep_layers.transport.all_to_all.message_plan import (
     CombineInputs,
     MessagePlan,
@@ -33,7 +33,6 @@ from ep_layers.transport.all_to_all.message_plan import (
     summarize,
 )
 from ep_layers.transport.base import Combined, Request
-from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.header import NONE
 
 
@@ -46,11 +45,8 @@ class CollectiveTables(NamedTuple):
     sources: Tensor  # [N], the received row behind each expert row
 
 
-class CollectiveTransport(MessageLender[CollectiveTables]):
+class CollectiveTransport(HostLender[CollectiveTables]):
     name = kind = "collective"
-
-    def __init__(self, rendezvous: Rendezvous, device: torch.device, timeout: float) -> None:
-        super().__init__(rendezvous, device, Communicator(rendezvous, device, timeout))
 
     @property
     def nodes(self) -> list[list[int]]:
@@ -63,7 +59,7 @@ class CollectiveTransport(MessageLender[CollectiveTables]):
         ]
 
     def _dispatch(self, request: Request, new: NewDispatch) -> Callable[[], Dispatched]:
-        options, header = request.options, request.header
+        options, header, new = request.options, request.header, self._agreed(request, new)
         rank, num_ranks = self._group.rank, self._group.size
         num_local, num_tokens = options.num_experts // num_ranks, header.num_tokens
         ids, weights = new.padded(new.max_tokens if options.static else num_tokens)

@@ -14,7 +14,7 @@ import copy
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn
 
@@ -36,7 +36,6 @@ _POLL = timedelta(seconds=0.2)
 _ROLL_CALL_SECONDS = 10.0
 _FIRST_LOOK_SECONDS = 2.0  # of waiting for the GPU, until the store is asked for a verdict
 _CLOCK_SLACK = 0.002  # gloo's timeouts are whole milliseconds
-_RELAY_SMS = 8
 
 Receive = Callable[[], Tensor]  # waits for the rows of an exchange
 
@@ -58,15 +57,10 @@ class RowMessage(NamedTuple):
 
 class Communicator(CallSequence):
     def __init__(
-        self,
-        rendezvous: Rendezvous,
-        device: torch.device,
-        timeout: float,
-        relays: list[int] | None = None,
+        self, rendezvous: Rendezvous, device: torch.device, timeout: float, name: str
     ) -> None:
-        """A GPU's messages go to `relays` only, if given."""
         self._group = group = rendezvous.group
-        activity = f"a call on the {'forwarding' if relays else 'collective'} transport"
+        activity = f"a call on the {name} transport"
         super().__init__(group.detector, f"{rendezvous.number} messages", activity)
         self._everyone = list(range(group.size))
         self._rendezvous, self._device = rendezvous, device
@@ -87,15 +81,13 @@ class Communicator(CallSequence):
             self._votes = torch.zeros(group.size, 1, dtype=torch.uint8, device="cpu")
             self._yes, self._no = torch.zeros_like(self._votes), torch.ones_like(self._votes)
         self._open: set[Receive] = set()
-        self._committed = False
         if group.size == 1:
             return
         self._backends = backends = Backends(rendezvous, timeout)
-        members = relays or self._everyone
         try:
             backends.connect_gloo()
-            if device.type == "cuda" and len(members) > 1:
-                backends.connect_nccl(device, members, _RELAY_SMS if relays else None)
+            if device.type == "cuda":
+                backends.connect_nccl(device, self._everyone, None)
         except BaseException:
             self.stop(failing=True)
             raise
@@ -106,7 +98,7 @@ class Communicator(CallSequence):
 
     def begin(self, request: Request) -> None:
         """Begin an operation, which lasts until `end` or OperationFailed."""
-        self._request, self.headers, self._committed = request, [], False
+        self._request, self.headers = request, []
 
     def agree(self, error: EPError | None = None) -> list[Header]:
         """Every rank's header. Raises OperationFailed on all if any refuses, or if they differ."""
@@ -127,8 +119,7 @@ class Communicator(CallSequence):
 
     def end(self) -> None:
         """The operation's last agreement, after which nothing of it can fail."""
-        if not self._committed:
-            self.agree()
+        self.agree()
         self._open.clear()
 
     def send(self, *messages: RowMessage) -> list[Receive]:
@@ -149,26 +140,8 @@ class Communicator(CallSequence):
     ) -> Receive:
         """Start an exchange of rows with `ranks`, in rising order, as all others do with theirs."""
         rows, out = rows.contiguous(), rows.new_empty(sum(receives), *rows.shape[1:])
-        if self._committed:
-            return self._start(rows, ranks, sends, receives, out)
         self.agree()
         return self._track(self._start(rows, ranks, sends, receives, out), out)
-
-    @contextlib.contextmanager
-    def commit(self, num_bytes: int, *, last: bool) -> Iterator[None]:
-        """For many short steps on a GPU, which votes would slow down: all take `num_bytes` first.
-
-        The allocator keeps that memory for the steps. `last`: nothing is allocated after them.
-        A step that still finds none resets the group's connections, as the others cannot be asked.
-        """
-        torch.empty(num_bytes, dtype=torch.uint8, device=self._device)
-        self.agree()
-        self._committed = True
-        try:
-            yield
-        except RuntimeError as error:
-            self._group.raise_on_all(error)
-        self._committed = last
 
     def _meet(self, header: Header) -> list[Header]:
         self.step = Step(self.step.number + 1, header.operation)
@@ -298,16 +271,23 @@ class Communicator(CallSequence):
                 self._live()
                 self.detector.read_verdict()
                 self._group.raise_verdict()
-                own = waited, waited >= timeout - _CLOCK_SLACK
-                _, missing, waits = self._rendezvous.call_roll("roll", own, _ROLL_CALL_SECONDS, 1)
+                absence = find_missing(self._rendezvous, waited, timeout, self.step, self._met)
             finally:
                 self._live()  # or the failure is this rank's own doing, and must end nothing newer
-        # With none missing, the late rank has arrived since, and has waited least.
-        missing = missing or [min(waits, key=lambda rank: waits[rank][0])]
-        state = timeout_messages.since(self._met)
-        if waits and not any(timed_out for _, timed_out in waits.values()):  # so a socket closed
-            state += f" and has {timeout_messages.LEFT}"
-        elif self._met == self.step:
-            state = timeout_messages.NO_ROWS
-        reason = timeout_messages.explain(self.step, timeout, dict.fromkeys(missing, state))
-        self._group.end(missing, reason)
+        self._group.end(*absence)
+
+
+def find_missing(
+    rendezvous: Rendezvous, waited: float, timeout: float, step: Step, met: Step
+) -> tuple[list[int], str]:
+    """The arguments of GroupState.end, for ranks that wait in `step` and have all reached `met`."""
+    own = waited, waited >= timeout - _CLOCK_SLACK
+    _, missing, waits = rendezvous.call_roll("roll", own, _ROLL_CALL_SECONDS, 1)
+    # With none missing, the late rank has arrived since, and has waited least.
+    missing = missing or [min(waits, key=lambda rank: waits[rank][0])]
+    state = timeout_messages.since(met)
+    if waits and not any(timed_out for _, timed_out in waits.values()):  # so a socket closed
+        state += f" and has {timeout_messages.LEFT}"
+    elif met == step:
+        state = timeout_messages.NO_ROWS
+    return missing, timeout_messages.explain(step, timeout, dict.fromkeys(missing, state))

@@ -1,4 +1,4 @@
-"""Redundant experts on the transports that send messages. Here the host reads the table."""
+"""Redundant experts on the transports that send messages."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_layers.plan import weight_dtype
+from ep_layers.transport.all_to_all.host_transport import HostTransport
 from ep_layers.transport.all_to_all.message_plan import TablesT
 from ep_layers.transport.all_to_all.message_transport import MessageTransport
 from ep_layers.transport.base import Request
@@ -16,6 +17,16 @@ from ep_layers.transport.lending import Holdings, Lender, Own, slots_shape
 class MessageLender(MessageTransport[TablesT], Lender):
     @abc.abstractmethod
     def _share_counts(self, request: Request, counts: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _lend(
+        self, request: Request, holdings: Holdings, weights: Sequence[Own]
+    ) -> list[Tensor]: ...
+
+    @abc.abstractmethod
+    def _repay(
+        self, request: Request, holdings: Holdings, grads: Sequence[tuple[Own, Tensor]]
+    ) -> None: ...
 
     def share_counts(self, request: Request, counts: Tensor) -> tuple[Tensor, int]:
         def send(number: int) -> Callable[[], tuple[Tensor, int]]:
@@ -55,6 +66,10 @@ class MessageLender(MessageTransport[TablesT], Lender):
 
     def _blank_slots(self, own: Own, holdings: Holdings) -> Tensor:
         return self._full(torch.nan, slots_shape(own, holdings), dtype=own[0].dtype)
+
+
+class HostLender(HostTransport[TablesT], MessageLender[TablesT]):
+    """Here the host reads the table."""
 
     def _lend(self, request: Request, holdings: Holdings, weights: Sequence[Own]) -> list[Tensor]:
         results = [self._blank_slots(own, holdings).contiguous() for own in weights]

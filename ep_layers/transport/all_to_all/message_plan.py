@@ -24,14 +24,19 @@ class MessagePlan(TransportPlan, Generic[TablesT]):
 
 
 class NewDispatch(NamedTuple):
-    """A dispatch, in the sizes that all ranks share."""
-
     x: Tensor
-    ids: Tensor  # [T, K], with the largest K of any rank
+    ids: Tensor  # [T, K] int64, with K above 0
     weights: Tensor
-    max_tokens: int  # of any rank; with static shapes, the most that any may have
+    max_tokens: int  # with static shapes, the most that any rank may have
     zeroes_tail: bool
     plan: Callable[[int, object, Tensor | None], Plan]  # of N, the tables and the failure flag
+
+    def widened(self, top_k: int) -> "NewDispatch":
+        """With at least `top_k` routes for each token."""
+        if (more := top_k - self.ids.shape[1]) <= 0:
+            return self
+        ids, weights = F.pad(self.ids, (0, more), value=NONE), F.pad(self.weights, (0, more))
+        return self._replace(ids=ids, weights=weights)
 
     def padded(self, num_slots: int) -> tuple[Tensor, Tensor]:
         """The ids and weights of `num_slots` tokens."""

@@ -6,8 +6,8 @@ until the host next waits.
 
 import torch
 
-from ep_layers.errors import EPError
-from ep_layers.transport.header import NONE, Header, diagnose
+from ep_layers.errors import EPError, RankMismatch
+from ep_layers.transport.header import NONE, SAME_ORDER, Header, diagnose, unpack_headers
 
 # The header fields that only the device knows, in the order of `record`'s columns.
 # `lay_out` of kernels/forwarding.py writes them too.
@@ -15,11 +15,18 @@ _FIELDS: tuple[str, ...] = ("failed_plan", "bad_token", "bad_id", "num_experts",
 _FIELDS += ("num_rows", "max_recv_rows")
 
 
+def explain_failure(headers: list[Header]) -> EPError:
+    """The error of an operation that is known to have failed."""
+    return diagnose(headers) or RankMismatch(f"the ranks' messages differ in size; {SAME_ORDER}")
+
+
 class Pending:
     def __init__(self, num_ranks: int, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.fields = torch.zeros(num_ranks, len(_FIELDS), dtype=torch.int64, device=device)
             self._failed_plan = torch.full_like(self.fields, NONE)  # and nothing else is wrong
+            # Every rank's header instead, where a kernel has compared those. Otherwise zeros.
+            self.headers = torch.zeros(num_ranks, 512, dtype=torch.uint8, device=device)
             self.on_device = torch.zeros((), dtype=torch.bool, device=device)
         self.on_host: EPError | None = None  # later than the device's, if that has one
         self._recorded = self._captured = False
@@ -50,9 +57,12 @@ class Pending:
         """It waits for the device, with no deadline, if that may have an error."""
         error = self.on_host
         if self.may_be_on_device and self.on_device:
-            rows = self.fields.tolist()
-            error = diagnose([Header(**dict(zip(_FIELDS, row, strict=True))) for row in rows])
-            self.on_device.zero_()
+            headers = unpack_headers(self.headers.cpu().numpy().tobytes())
+            if not headers[0].operation:
+                rows = self.fields.tolist()
+                headers = [Header(**dict(zip(_FIELDS, row, strict=True))) for row in rows]
+            error = explain_failure(headers)
+            self.drop()
         self.on_host, self._recorded = None, False
         return error
 
@@ -62,4 +72,5 @@ class Pending:
 
     def drop(self) -> None:
         self.on_device.zero_()
+        self.headers.zero_()
         self.on_host, self._recorded = None, False

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 WINDOW_BYTES = 768 << 20  # a window may grow a quarter past its need, and stays under 1 GiB
 MIN_NETWORK_BYTES = 8 << 20  # a shorter message ends before the host has queued the next
+LANDING_SLOTS = 3  # a chunk arrives while one is spread, and peers may still read a third
 BYTES_PER_OVERHEAD = 1 << 20  # of tokens, whose intranode step is taken to cost as much as a chunk
 
 
@@ -24,8 +25,8 @@ def wanted_chunks(token_bytes: int, num_copies: int) -> int:
 
 
 def cut(num_tokens: int, row_bytes: int, top_k: int, num_nodes: int, node_size: int) -> Cut:
-    """The window holds a chunk of every node, so that no routing can overflow it."""
-    slots_per_token = max(1, min(top_k, node_size - 1))
+    """The window and the landing area hold a chunk of every node, so no routing overflows them."""
+    slots_per_token = max(LANDING_SLOTS, min(top_k, node_size - 1))
     most_tokens = WINDOW_BYTES // (num_nodes * slots_per_token * row_bytes)
     wanted = wanted_chunks(num_tokens * row_bytes, min(top_k, num_nodes - 1))
     num_chunks = max(1, min(wanted, num_tokens), -(-num_tokens // max(1, most_tokens)))

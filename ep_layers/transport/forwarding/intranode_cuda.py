@@ -1,48 +1,129 @@
 """The intranode step on our kernels: normal mode among a node's ranks, with each route's row given.
 
-To the kernels each rank of the node holds one expert. Everything runs on the channel's stream.
+To the kernels each rank of the node holds one expert. A chunk's rows are not staged: they land in
+an area that the node's ranks have mapped, and are pulled from there. base.py has the letters.
 """
 
+import time
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from ep_layers import _torch_internals as internals
+from ep_layers.errors import EPError
+from ep_layers.kernels import launch_args
 from ep_layers.kernels.launch_args import (
+    AreaArgs,
     CombineArgs,
     DispatchArgs,
-    ForwardingArgs,
+    LaunchSettings,
     OutputArgs,
     PlanArgs,
-    RoutingArgs,
 )
 from ep_layers.plan import Dispatched
 from ep_layers.transport.all_to_all.message_plan import CombineInputs
 from ep_layers.transport.base import Combined, Request
-from ep_layers.transport.forwarding.intranode import Landing, Spread, StateFormat
+from ep_layers.transport.forwarding.watch import Watch
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.hardware.topology import Gpu, refuse_capture
-from ep_layers.transport.header import DTYPES, IS_CAST, Header, Operation
-from ep_layers.transport.peer.base import PeerPlan
-from ep_layers.transport.peer.channel import LaunchArgs, WindowSize
-from ep_layers.transport.peer.inflight import InFlightTensors, address, current_stream, packed
+from ep_layers.transport.header import Header, Operation
+from ep_layers.transport.peer.channel import Channel, LaunchArgs, WindowSize
+from ep_layers.transport.peer.inflight import (
+    InFlightTensors,
+    address,
+    current_stream,
+    new_on_current_gpu,
+    packed,
+)
 from ep_layers.transport.peer.lending import LendingTransport
-from ep_layers.transport.stats import INTRANODE
+from ep_layers.transport.peer.window import Blocks, CannotMap, Peers
+from ep_layers.transport.stats import INTRANODE, direction_of
 
 T = TypeVar("T")
 
+# A kernel would blame a rank of its node that only waits for another node. So the Watch goes first.
+_WATCH_SECONDS = 20.0
+_POLL_SECONDS = 1e-4
+_NO_WINDOW = WindowSize(0, 0, 0)
+_GATHERING = Header(Operation.COUNT, plan=-1).pack()  # unlike any other intranode step's
 
-class CudaSegments(NamedTuple):
-    """A plan that has only its state and its segments."""
 
-    state: Tensor
-    plan: PlanArgs
+class CudaStep(NamedTuple):
+    """One chunk's plan within the node."""
+
+    memory: Tensor
+    args: PlanArgs
+    size: WindowSize
+
+
+class LocalSettings(NamedTuple):
+    """For the kernels of one request that are not intranode steps."""
+
+    all_blocks: LaunchSettings
+    one_block: LaunchSettings
+    gathering: LaunchSettings
+    totals: int
+
+
+class _NodeChannel(Channel):
+    """Errors are those of the opening and of the Watch, which know all nodes."""
+
+    may_cross = False
+    unit = "the intranode step"
+
+    def __init__(self, peers: Peers, device: torch.device, timeout: float, watch: Watch) -> None:
+        self._watch = watch
+        self.areas: list[Blocks] = []  # each larger than the one before
+        self.keeps_areas = False
+        super().__init__(peers, device, timeout)
+
+    def add_area(self, num_bytes: int, timeout: float) -> None:
+        """All ranks have waited for the same opening, or are connecting, so none uses an area."""
+        if self.areas:
+            self._peers.rendezvous.purpose = "the growing of the window"
+            growth = 2 if self.keeps_areas else self.growth
+            num_bytes = max(num_bytes, int(growth * self.areas[-1].block_bytes))
+        area = self._map(num_bytes, timeout)
+        while self.areas and not self.keeps_areas:
+            self.areas.pop().release()
+        self.areas.append(area)
+
+    def count_call(self, timeout: float) -> int:
+        return 0  # the Watch counts whole calls
+
+    def raise_if_missing(self, timeout: float) -> None:
+        self._watch.raise_if_halted()
+
+    def take_error(self) -> None:
+        return None
+
+    def check(self, timeout: float) -> None:
+        while not self.is_idle():
+            self._watch.raise_if_halted()
+            time.sleep(_POLL_SECONDS)
+        super().check(timeout)
+        super().raise_if_missing(timeout)
+
+    def finishing(self) -> Callable[[], bool]:
+        return (lambda: True) if self.is_idle() and not self.has_graphs() else self._is_finished()
+
+    def _map(self, num_bytes: int, timeout: float) -> Blocks:
+        with self._watch.paused():
+            return super()._map(num_bytes, timeout)
+
+    def _release_resources(self) -> None:
+        while self.areas:
+            self.areas.pop().release()
+        super()._release_resources()
 
 
 class CudaIntranode(LendingTransport):
     _first_counter = INTRANODE
-    _queued: InFlightTensors  # of the operation that is being queued
+    _channel: _NodeChannel
+    _queued: InFlightTensors | None = None  # of the operation that `queue` is running
 
     def __init__(
         self,
@@ -51,14 +132,52 @@ class CudaIntranode(LendingTransport):
         gpus: list[Gpu],
         timeout: float,
         node: list[int],
-        wait_for_network: Callable[[float], None],  # takes a timeout
+        watch: Watch,
     ) -> None:
+        self._watch, self.place = watch, node.index(rendezvous.group.rank)
         super().__init__(rendezvous, device, gpus, timeout, node)
-        self._wait_for_network = wait_for_network
-        self._channel.unit, self._channel.may_cross = "the intranode step", False
         # NCCL's kernels run beside ours, and must fit where ranks share a GPU.
         self._default_sms, self._max_sms = gpus[self._rank]["link_sms"], max(1, self._max_sms // 2)
         self._most_waiting_sms = self._max_sms
+        self._settings = weakref.WeakKeyDictionary[Request, LocalSettings]()
+        self.launcher, native = self._channel.launcher, self._native
+        self.num_state_words, self.failed_word = native.state_words(0, 0), native.FAILED_WORD
+
+    def _connect(self, peers: Peers, timeout: float) -> _NodeChannel:
+        return _NodeChannel(peers, self.device, timeout, self._watch)
+
+    @property
+    def window_bytes(self) -> int:
+        return self._channel.window_bytes + sum(area.block_bytes for area in self._channel.areas)
+
+    def keep_areas(self) -> None:
+        """A graph has an area's address, and a rank that runs its calls must use the same area."""
+        self._channel.keeps_areas = True
+
+    def area(self, num_bytes: int, timeout: float) -> AreaArgs:
+        """The first that is large enough. Every rank asks for the same sizes."""
+        channel = self._channel
+        for area in channel.areas:
+            if area.block_bytes >= num_bytes:
+                return AreaArgs(area.address, area.block_bytes)
+        refuse_capture("growing the window")
+        is_first = not channel.areas
+        try:
+            channel.add_area(num_bytes, timeout)
+        except CannotMap as error:
+            if is_first:
+                raise
+            raise EPError(f"the window cannot grow to {num_bytes} bytes: {error}") from None
+        return self.area(num_bytes, timeout)
+
+    def finishing(self) -> Callable[[], bool]:
+        """A function that says whether all kernels have ended."""
+        return self._channel.finishing()
+
+    # Streams. A blocking call stays on the caller's. Either way, the device is current in a call.
+
+    def raw_stream(self) -> int:
+        return internals.raw_stream(self.device.index)
 
     def queue(self, job: Callable[[], T], inputs: list[Tensor]) -> Callable[[], T]:
         """Run `job` on the channel's stream, behind the caller's. Returns its hook."""
@@ -70,13 +189,13 @@ class CudaIntranode(LendingTransport):
                 packed(tensor)
         stream.wait_stream(tensors.origin)
         try:
-            with torch.cuda.stream(stream), torch.autocast("cuda", enabled=False), torch.no_grad():
+            with torch.cuda.stream(stream):
                 result = job()
         except BaseException:
             tensors.origin.wait_stream(stream)  # or a capture could not end
             raise
         finally:
-            del self._queued
+            self._queued = None
         hook = self._channel.hook(tensors, result, blocking=False)
 
         def wait() -> T:
@@ -86,169 +205,119 @@ class CudaIntranode(LendingTransport):
 
         return wait
 
-    def raise_if_missing(self, timeout: float) -> None:
-        self._channel.raise_if_missing(timeout)
-
     def new_result(self, shape: tuple[int, ...], *, dtype: torch.dtype) -> Tensor:
-        with torch.cuda.stream(self._queued.origin):
-            tensor = self._queued.new(shape, dtype)
+        """A tensor for the caller."""
+        if (queued := self._queued) is None:
+            return new_on_current_gpu(shape, dtype)
+        with torch.cuda.stream(queued.origin):
+            tensor = queued.new(shape, dtype)
         # Its memory may have been in use there, and deterministic mode may fill it there.
-        self._channel.stream.wait_stream(self._queued.origin)
+        self._channel.stream.wait_stream(queued.origin)
         return tensor
 
-    @property
-    def state_format(self) -> StateFormat:
-        return StateFormat(self._native.state_words(0, 0), self._native.FAILED_WORD)
+    # The steps.
 
-    def describe(self, request: Request, state: Tensor, num_rows: int) -> CudaSegments:
-        plan = PlanArgs(
-            state=state.data_ptr(),
-            num_local_experts=(len(state) - self.state_format.num_words) // 2,
-            alignment=request.options.expert_alignment,
-            num_rows=num_rows,
-        )
-        return CudaSegments(state, plan)
-
-    def clear_padding(
-        self, request: Request, segments: CudaSegments, landing: Landing, tail: bool
-    ) -> None:
-        step, output = self._native.ForwardingStep.CLEAR_PADDING, _output(landing, tail)
-        self._run_local(
-            request, ForwardingArgs(segments.plan, step, input=0, index=0, output=output)
-        )
-
-    def pack(self, request: Request, x: Tensor, tokens: Tensor) -> Tensor:
-        native, hidden = self._native, request.header.hidden
-        if request.header.encoding:
-            wire = x.new_empty(len(tokens), native.fp8_wire_bytes(hidden), dtype=torch.uint8)
-        else:
-            wire = x.new_empty(len(tokens), hidden)
-        if len(tokens) and len(x):
-            args = ForwardingArgs(
-                plan=PlanArgs(num_tokens=len(tokens), top_k=1, alignment=1),
-                step=native.ForwardingStep.PACK,
-                input=x.data_ptr(),
-                index=tokens.data_ptr(),
-                output=OutputArgs(rows=wire.data_ptr()),
-            )
-            self._run_local(request, args)
-        return wire
-
-    def plan(
-        self, request: Request, routes: Tensor, max_tokens: int, num_rows: int
-    ) -> tuple[PeerPlan, Spread]:
-        num_ranks, (_, num_tokens, top_k) = self._num_ranks, routes.shape
+    def new_step(self, routes: Tensor, max_tokens: int, num_rows: int) -> CudaStep:
+        """Room for the plan of a chunk's routes [M, 3, K]. `max_tokens` bounds M on all ranks."""
+        num_ranks, (num_tokens, _, top_k) = self._num_ranks, routes.shape
         size = WindowSize(max_tokens, max_tokens * min(top_k, num_ranks - 1), max_tokens * top_k)
         num_visits = min(num_rows, num_ranks * size.tokens)
         num_routes = min(num_rows, num_ranks * size.routes)
-        state = routes.new_empty(self._native.state_words(num_tokens * top_k, 1))
-        lists = routes.new_empty(self._native.list_words(num_visits, num_routes))
-        args = PlanArgs(
-            state=state.data_ptr(),
+        # First come 16 bytes for the count and the offset of the one expert.
+        num_words = 4 + self._native.state_words(num_tokens * top_k, 1)
+        num_words += -num_words % 4
+        memory = new_on_current_gpu(
+            (num_words + self._native.list_words(num_visits, num_routes),), torch.int32
+        )
+        args = launch_args.plan_args(
+            state=memory.data_ptr() + 16,
             num_tokens=num_tokens,
             top_k=top_k,
             num_local_experts=1,
             alignment=1,
-            lists=lists.data_ptr(),
+            lists=memory.data_ptr() + 4 * num_words,
             num_visits=num_visits,
             num_routes=num_routes,
         )
-        stream = current_stream(self.device)
-        plan = PeerPlan(num_tokens, top_k, 0, self, request, state, lists, args, stream, size)
-
-        def spread(request: Request, wire: Tensor, landing: Landing) -> None:
-            places, rows, weights = routes
-            # The kernel counts the routes that it gets, and stores every weight.
-            count, offset = routes.new_empty(2, dtype=torch.int64)
-            if landing.weights is None:
-                landing = landing._replace(weights=wire.new_empty(num_rows, dtype=torch.float32))
-            routing = RoutingArgs(
-                ids=places.data_ptr(),
-                ids_are_int64=False,
-                weights=weights.data_ptr(),
-                tokens_per_expert=count.data_ptr(),
-                offsets=offset.data_ptr(),
-                rows=rows.data_ptr(),
-            )
-            self.spread(request, plan, wire, landing, routing)
-
-        return plan, spread
+        return CudaStep(memory, args, size)
 
     def spread(
         self,
         request: Request,
-        plan: PeerPlan,
-        wire: Tensor,
-        landing: Landing,
-        routing: RoutingArgs | None = None,
+        step: CudaStep,
+        landed: AreaArgs,
+        output: OutputArgs,
+        routes: Tensor | None,
     ) -> None:
-        outer, tensors = request.header, self._hold_plan(plan)
+        """Take the M rows that have landed to their places. With `routes`, it makes the plan."""
+        outer, plan, routing = request.header, step.args, None
+        if routes is not None:
+            first, field_bytes = routes.data_ptr(), 4 * plan.top_k
+            routing = launch_args.routing_args(
+                ids=first,
+                ids_are_int64=False,
+                weights=first + 2 * field_bytes,
+                tokens_per_expert=plan.state - 16,
+                offsets=plan.state - 8,
+                rows=first + field_bytes,
+            )
         inner = Header(
             Operation.DISPATCH,
             hidden=outer.hidden,
             dtype=outer.dtype,
-            encoding=outer.encoding and outer.encoding | IS_CAST,
+            encoding=outer.encoding,
             num_experts=self._num_ranks,
             num_tokens=plan.num_tokens,
             top_k=plan.top_k,
         )
-        args = DispatchArgs(plan.args, routing, x=wire.data_ptr(), output=_output(landing))
-        self._run(args, self._prepare(request.with_header(inner), plan.window_size), tensors)
+        x = landed.base + self.place * landed.stride
+        args = launch_args.dispatch_args(plan, routing, x, output, staged=landed)
+        self._run(request.with_header(inner), step, args)
 
-    def collect(self, request: Request, plan: PeerPlan, inputs: CombineInputs) -> Combined:
-        inner = Header(Operation.COMBINE, hidden=request.header.hidden, dtype=request.header.dtype)
-        tensors = self._hold_plan(plan)
-        args, result = self._combine_args(inner, plan, tensors, *inputs)
-        self._run(args, self._prepare(request.with_header(inner), plan.window_size), tensors)
-        return result
+    def collect(self, request: Request, step: CudaStep, inputs: CombineInputs) -> Combined:
+        """Transport.combine within the node, of packed inputs: sums [M, H] and values [M, K]."""
+        (rows, weights, values), plan, outer = inputs, step.args, request.header
+        y = None if rows is None else rows.new_empty(plan.num_tokens, outer.hidden)
+        route_values = None if values is None else values.new_empty(plan.num_tokens, plan.top_k)
+        args = launch_args.combine_args(
+            plan=plan,
+            rows=address(rows),
+            weights=address(weights),
+            y=address(y),
+            has_values=values is not None,
+            values=address(values),
+            route_values=address(route_values),
+        )
+        inner = Header(Operation.COMBINE, hidden=outer.hidden, dtype=outer.dtype)
+        self._run(request.with_header(inner), step, args)
+        return Combined(y, route_values)
 
-    def sum(
-        self, request: Request, segments: CudaSegments, returned: Tensor, terms: Tensor, y: Tensor
-    ) -> None:
-        if len(y):
-            state, (num_tokens, top_k) = segments.plan.state, terms.shape
-            args = ForwardingArgs(
-                plan=PlanArgs(state=state, num_tokens=num_tokens, top_k=top_k, alignment=1),
-                step=self._native.ForwardingStep.SUM,
-                input=returned.data_ptr(),
-                index=terms.data_ptr(),
-                output=OutputArgs(rows=y.data_ptr()),
-            )
-            header = Header(hidden=y.shape[1], dtype=DTYPES.index(y.dtype))
-            self._run_local(request.with_header(header), args)
+    def skip_step(self, request: Request) -> None:
+        """Fail the step that the node's other ranks have queued, if any."""
+        self.refuse(request.with_header(Header(request.header.operation, refusal=-1)), True)
 
     def weigh(
-        self, segments: CudaSegments, grad: Tensor, rows: Tensor | None, weights: Tensor
+        self, plan: PlanArgs, grad: Tensor, rows: Tensor | None, weights: Tensor
     ) -> Tensor | None:
-        segments.state.record_stream(current_stream(self.device))
-        return self._weight_grad(segments.plan, grad, rows, weights)
+        return self._weight_grad(plan, grad, rows, weights)
 
-    def _run(
-        self, args: DispatchArgs | CombineArgs, launch: LaunchArgs, tensors: InFlightTensors
-    ) -> None:
-        self._await_network(launch)
-        self._channel.start(args, launch, tensors, None, blocking=True)
+    def settings(self, request: Request) -> LocalSettings:
+        if (found := self._settings.get(request)) is None:
+            usual = self._launch_args(request).settings
+            single = usual._replace(num_sms=1)
+            totals = request.stats.address(direction_of(request.header))
+            found = LocalSettings(usual, single, single._replace(header=_GATHERING), totals)
+            self._settings[request] = found
+        return found
 
-    def _await_network(self, launch: LaunchArgs) -> None:
-        if launch.window_bytes > self.window_bytes:
-            # The host is about to wait for a kernel, whose own deadline starts only after NCCL's.
-            refuse_capture("growing the window")
-            with launch.stats.blocked:
-                self._wait_for_network(launch.settings.timeout)
+    def _run(self, inner: Request, step: CudaStep, args: DispatchArgs | CombineArgs) -> None:
+        channel, launch = self._channel, self._prepare(inner, step.size)
+        channel.open(args, launch, self.raw_stream(), True, channel.both_steps)
 
-    def _run_local(self, request: Request, args: ForwardingArgs) -> None:
-        """Launch a kernel that needs no other rank."""
-        channel, settings = self._channel, self._launch_args(request).settings
-        channel.launcher.forwarding(args, settings, channel.stream.cuda_stream)
-
-
-def _output(landing: Landing, zeroes_tail: bool = False) -> OutputArgs:
-    return OutputArgs(
-        rows=landing.rows.data_ptr(),
-        weights=address(landing.weights),
-        scales=address(landing.scales),
-        zeroes_tail=zeroes_tail,
-    )
+    def _launch_args(self, request: Request, size: WindowSize = _NO_WINDOW) -> LaunchArgs:
+        launch = super()._launch_args(request, size)
+        timeout = launch.settings.timeout + _WATCH_SECONDS
+        return launch._replace(settings=launch.settings._replace(timeout=timeout))
 
 
 def _tensors_of(result: object) -> list[Tensor]:

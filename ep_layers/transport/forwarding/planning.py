@@ -2,7 +2,7 @@
 
 A rank's n relays are the ranks on its rail, one in each node and itself among them. A token's hop
 is the index of one. Tokens are cut into C chunks of U, and S counts the rows sent in all chunks.
-Rows travel chunk by chunk. Their routes travel ahead in one message, and so are listed hop by hop.
+Rows travel chunk by chunk, beside their routes. A report has room for the sizes of W chunks.
 """
 
 from typing import NamedTuple
@@ -16,18 +16,30 @@ from ep_layers.transport.all_to_all.message_plan import RowLayout, lay_out, summ
 from ep_layers.transport.all_to_all.pending import Pending
 from ep_layers.transport.base import Request
 from ep_layers.transport.forwarding.chunks import Cut
-from ep_layers.transport.forwarding.intranode import StateFormat
 from ep_layers.transport.forwarding.rails import RailMap
 from ep_layers.transport.header import NONE
+
+FIRST_OWN_TERM = -3  # as kFirstSlot in csrc/common/layout.cuh
+
+
+class State(NamedTuple):
+    """A dispatch's state is int32: some leading words, and then each local expert's two ends.
+
+    Those are where its rows end, and where its padding does. One of the leading words is 1 if the
+    dispatch has failed. The caller sets those, and the planner may add a failure.
+    """
+
+    words: Tensor
+    num_leading: int
+    failed_word: int
 
 
 class Counted(NamedTuple):
     """What a rank knows before it has heard from the others."""
 
     cut: Cut
-    # [n, E + 3 + C] int64, for each relay: the report of `count_routes`, and its rows in each chunk
+    # [n, E + 3 + W] int64, for each relay: the report of `count_routes`, and its rows in each chunk
     message: Tensor
-    reports: Tensor  # [R, E + 3 + C] zeros, for every rank's message to this node
     kept: tuple[Tensor, ...]  # for the same planner's `place`
 
 
@@ -37,12 +49,13 @@ class Placed(NamedTuple):
     tokens: Tensor  # int32, the token in each row sent; -1 in padding
     routes: Tensor  # [?, 3, K]: each route's place in that node or -1, its row, its weight's bits
     slots: Tensor  # [T, K], the row of its chunk in which each route travels, or -1
-    terms: Tensor  # [T, K] int32: each token's distinct slots in rising order, with -1 between
+    # [T, K] int32: each token's distinct slots in rising order, with -1 between. A slot s that
+    # stays in this node is given as FIRST_OWN_TERM - s.
+    terms: Tensor
     counts: Tensor  # [E/R]
     offsets: Tensor  # [E/R] int32
-    state: Tensor  # as StateFormat says
-    failed: Tensor | None  # with static shapes
-    summary: Tensor | None  # without them: `summarize`, of the rows [n, C] sent and received
+    # Without static shapes, on the CPU: `summarize`, of the rows [n, W] sent and received.
+    summary: Tensor | None
 
 
 def bits_of(weights: Tensor) -> Tensor:
@@ -61,8 +74,8 @@ class Planner:
     def __init__(self, rails: RailMap, pending: Pending) -> None:
         self.rails, self.pending = rails, pending
 
-    def count(self, request: Request, ids: Tensor, cut: Cut) -> Counted:
-        """`ids` is [T, K] int64, with K above 0."""
+    def count(self, request: Request, ids: Tensor, cut: Cut, num_sizes: int) -> Counted:
+        """`ids` is [T, K] int64, with K above 0. `num_sizes` is W: 0, or at least C."""
         rails, num_experts = self.rails, request.options.num_experts
         ids = F.pad(ids, (0, 0, 0, cut.num_chunks * cut.chunk_tokens - len(ids)), value=NONE)
         ids, report = count_routes(ids, num_experts, request.header.max_recv_rows)
@@ -70,24 +83,24 @@ class Planner:
         hops, num_nodes = rails.hops[ranks], len(rails.relays)
         visits = find_visits(hops, num_nodes).t().contiguous().view(num_nodes, *cut)
         sent = torch.ones_like(visits) if request.options.static else visits  # [n, C, U]
-        message = torch.cat([report.expand(num_nodes, -1), sent.sum(2)], dim=1)
-        reports = message.new_zeros(rails.num_ranks, message.shape[1])
-        return Counted(cut, message, reports, (ids, ranks, hops, visits, sent))
+        sizes = F.pad(sent.sum(2), (0, num_sizes))[:, :num_sizes]
+        message = torch.cat([report.expand(num_nodes, -1), sizes], dim=1)
+        return Counted(cut, message, (ids, ranks, hops, visits, sent))
 
     def place(
-        self, request: Request, counted: Counted, weights: Tensor, relayed: Tensor, fmt: StateFormat
+        self, request: Request, counted: Counted, weights: Tensor, reports: Tensor, state: State
     ) -> Placed:
-        """Once `counted.reports` is filled. `relayed` has the relays' messages to this rank.
+        """`reports` [R, E + 3 + W] has every rank's message to this node.
 
         It also adds to the statistics' loads, and keeps a bad id or an overflow as pending.
         """
         rank, (ids, ranks, hops, visits, sent) = self.rails.rank, counted.kept
         num_nodes, num_chunks, chunk_tokens = sent.shape
-        reports = counted.reports[:, :-num_chunks]
-        layout = lay_out(request, reports, rank, self.pending)
+        num_counts = request.options.num_experts + 3
+        layout = lay_out(request, reports[:, :num_counts], rank, self.pending)
         summary = None
         if layout.failed is None:
-            sizes = counted.message[:, -num_chunks:], relayed[:, -num_chunks:]
+            sizes = counted.message[:, num_counts:], reports[self.rails.relays, num_counts:]
             summary = summarize(layout, rank, self.pending, *sizes)
         else:
             hops = hops.masked_fill(layout.failed, NONE)
@@ -95,45 +108,25 @@ class Planner:
         size = most_rows(request, counted.cut, num_nodes, weights.shape)
         bits = F.pad(bits_of(weights), (0, 0, 0, len(ids) - len(weights)))
         places, rows = self.rails.places[ranks], _final_rows(ids, reports, layout.offsets, rank)
-        listed = _first_true(sent, size)
-        owners = listed % len(ids)
-        routes = torch.stack([places.to(bits.dtype), rows.to(bits.dtype), bits], dim=1)[owners]
-        routes[:, 0].masked_fill_(hops[owners] != (listed // len(ids))[:, None], NONE)
-
         by_chunk = sent.transpose(0, 1).contiguous()
-        tokens = torch.arange(len(ids), dtype=torch.int32, device=ids.device).view(*counted.cut)
-        tokens = torch.where(visits, tokens, NONE).transpose(0, 1).flatten()
+        listed = _first_true(by_chunk, size)
+        owners = listed // (num_nodes * chunk_tokens) * chunk_tokens + listed % chunk_tokens
+        routes = torch.stack([places.to(bits.dtype), rows.to(bits.dtype), bits], dim=1)[owners]
+        listed_hops = listed // chunk_tokens % num_nodes
+        routes[:, 0].masked_fill_(hops[owners] != listed_hops[:, None], NONE)
+
+        tokens = torch.where(visits.flatten(1)[listed_hops, owners], owners, NONE).int()
         numbers = (by_chunk.flatten(1).cumsum(1) - 1).view_as(by_chunk)
         numbers = numbers.transpose(1, 2).reshape(num_chunks * chunk_tokens, num_nodes)
         slots = torch.where(hops == NONE, NONE, numbers.gather(1, hops.clamp(min=0)))
         slots = slots[: len(weights)]
-        terms = slots.int().sort(dim=1).values
-        terms[:, 1:].masked_fill_(terms[:, 1:] == terms[:, :-1], NONE)
-        return Placed(
-            tokens=tokens[_first_true(by_chunk, size)],
-            routes=routes,
-            slots=slots,
-            terms=terms.contiguous(),
-            counts=layout.counts[rank].clone(),
-            offsets=layout.offsets[rank].int(),
-            state=_state(layout, rank, fmt),
-            failed=layout.failed,
-            summary=summary,
-        )
-
-    def arrange(self, arrived: Tensor, relayed: Tensor, cut: Cut) -> Tensor:
-        """The relays' routes [M, 3, K] as [3, M, K], in the order in which their rows arrive."""
-        fields = arrived.transpose(0, 1)
-        if cut.num_chunks > 1:
-            sizes = relayed[:, -cut.num_chunks :]
-            source_ends = sizes.flatten().cumsum(0).view(sizes.shape).t().flatten()
-            ends, rows = (
-                sizes.t().flatten().cumsum(0),
-                torch.arange(len(arrived), device=sizes.device),
-            )
-            shifts = (source_ends - ends)[torch.searchsorted(ends[:-1], rows, right=True)]
-            fields = fields.index_select(1, rows + shifts)
-        return fields.contiguous()
+        terms, order = slots.int().sort(dim=1)
+        repeats = F.pad(terms[:, 1:] == terms[:, :-1], (1, 0))
+        is_own = hops[: len(weights)].gather(1, order) == self.rails.own_hop
+        terms = torch.where(is_own, FIRST_OWN_TERM - terms, terms).masked_fill_(repeats, NONE)
+        _fill_state(state, layout, rank)
+        counts, offsets = layout.counts[rank].clone(), layout.offsets[rank].int()
+        return Placed(tokens, routes, slots, terms.contiguous(), counts, offsets, summary)
 
 
 def _first_true(mask: Tensor, size: int) -> Tensor:
@@ -150,10 +143,9 @@ def _final_rows(ids: Tensor, reports: Tensor, offsets: Tensor, rank: int) -> Ten
     return torch.empty_like(order).scatter_(0, order, rows).view_as(ids)
 
 
-def _state(layout: RowLayout, rank: int, fmt: StateFormat) -> Tensor:
+def _fill_state(state: State, layout: RowLayout, rank: int) -> None:
     offsets = layout.offsets[rank]
     ends = F.pad(offsets[:-1], (1, 0)) + layout.counts[rank]
-    state = F.pad(torch.stack([ends, offsets], dim=1).flatten().int(), (fmt.num_words, 0))
+    state.words[state.num_leading :] = torch.stack([ends, offsets], dim=1).flatten()
     if layout.failed is not None:
-        state[fmt.failed_word] = layout.failed
-    return state
+        state.words[state.failed_word] = layout.failed

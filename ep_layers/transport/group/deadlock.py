@@ -136,6 +136,9 @@ class DeadlockDetector:
     def remove(self, sequence: CallSequence) -> None:
         self._sequences = {k: c for k, c in self._sequences.items() if c is not sequence}
 
+    def __contains__(self, sequence: CallSequence) -> bool:
+        return self._sequences.get(sequence.key) is sequence
+
     def counts(self) -> dict[str, int]:
         return {key: sequence.num_calls for key, sequence in self._sequences.items()}
 

@@ -22,20 +22,19 @@ T = TypeVar("T")
 
 SWITCH = "EP_LAYERS_EXPERIMENTAL_NVSHMEM"
 SIZE = f"{SWITCH}_MIB"
-_DEFAULT_MIB = "1024"
+_DEFAULT_MIB = "256"
 _ALIGNMENT = 4096
 _START_SECONDS = 120.0  # at least: starting takes far longer than a transfer
 
 
 class Region:
-    """A block and its send buffer, at the same place in every heap."""
+    """Memory at the same place in every heap."""
 
-    def __init__(self, heap: "Heap", offset: int, block_bytes: int, rank: int) -> None:
+    def __init__(self, heap: "Heap", offset: int, num_bytes: int) -> None:
         self._heap = heap
-        self.span = offset, offset + 2 * block_bytes
-        self.block_bytes = block_bytes
-        self.own_address = heap.address + offset
-        self.address = self.own_address - rank * block_bytes  # as if blocks lay side by side
+        self.span = offset, offset + num_bytes
+        self.address = heap.address + offset
+        self.kept: list[torch.Tensor] = []  # for the kernels that use it
 
     def release(self) -> None:
         self._heap.regions.discard(self)
@@ -57,28 +56,25 @@ class Heap:
         self.device, self.address, self.num_bytes = device, address, num_bytes
         self.regions: set[Region] = set()
 
-    def allocate(
-        self, rendezvous: Rendezvous, num_bytes: int, timeout: float, replacing: Region | None
-    ) -> Region:
-        """On all ranks together. It may overlap `replacing`, which none of them uses any more."""
-        block_bytes = num_bytes + -num_bytes % _ALIGNMENT
-        mine = [region.span for region in self.regions if region is not replacing]
+    def allocate(self, rendezvous: Rendezvous, num_bytes: int, timeout: float) -> Region:
+        """On all ranks together."""
+        num_bytes += -num_bytes % _ALIGNMENT
+        mine = [region.span for region in self.regions]
         taken = {
             (begin, end) for spans in rendezvous.exchange(mine, timeout) for begin, end in spans
         }
-        offset = first_gap(taken, 2 * block_bytes, self.num_bytes)
+        offset = first_gap(taken, num_bytes, self.num_bytes)
         if offset is None:
-            enough = max((end for _, end in taken), default=0) + 2 * block_bytes
+            enough = max((end for _, end in taken), default=0) + num_bytes
             raise CapacityExceeded(
-                f"this Dispatcher needs {2 * block_bytes} bytes of NVSHMEM memory on each rank, "
-                f"which do not fit in the {self.num_bytes} bytes set aside; lower "
-                f"max_tokens_per_rank, close other Dispatchers, or start the job with "
-                f"{SIZE}={-(-enough >> 20)} or more"
+                f"this group needs {num_bytes} bytes of NVSHMEM memory on each rank, "
+                f"which do not fit in the {self.num_bytes} bytes set aside; destroy other groups, "
+                f"or start the job with {SIZE}={-(-enough >> 20)} or more"
             )
         # A closed connection's last puts may still be on their way to this memory.
         quiet = functools.partial(kernels.nvshmem_extension().quiet, self.device.index)
         _together(rendezvous, timeout, "finish its earlier puts", quiet)
-        region = Region(self, offset, block_bytes, rendezvous.group.rank)
+        region = Region(self, offset, num_bytes)
         self.regions.add(region)
         return region
 
@@ -120,7 +116,7 @@ def join(rendezvous: Rendezvous, device: torch.device, timeout: float) -> tuple[
 
 def numbers_in_world(offers: list[_HeapOffer]) -> list[int]:
     """Each rank's number in NVSHMEM. Raises unless the group is, or can become, all its world."""
-    size, fix = len(offers), f"or unset {SWITCH} to use collectives"
+    size, fix = len(offers), f"or unset {SWITCH} to use NCCL"
     for rank, offer in enumerate(offers):
         if reason := offer["unsupported_reason"]:
             raise InvalidInput(f"{SWITCH} is set, but on rank {rank}, {reason}; {fix}")
@@ -185,6 +181,6 @@ def _together(rendezvous: Rendezvous, seconds: float, what: str, step: Callable[
         rank = min(errors, key=lambda rank: errors[rank].startswith("no answer"))
         raise EPError(
             f"rank {rank} cannot {what} ({errors[rank]}); look at its stderr, where "
-            f"NVSHMEM_DEBUG=INFO says more, or unset {SWITCH} to use collectives"
+            f"NVSHMEM_DEBUG=INFO says more, or unset {SWITCH} to use NCCL"
         )
     return [each["value"] for each in outcomes]

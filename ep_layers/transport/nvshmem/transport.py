@@ -1,7 +1,6 @@
-"""Experimental: low-latency mode across nodes, where the GPU starts each transfer itself.
+"""Experimental: forwarding in low-latency mode, where the GPU starts each network transfer itself.
 
-The host's part is that of one node. What differs is where the memory comes from, and which build
-of the kernels runs: see csrc/common/reach.cuh and csrc/nvshmem/puts.cuh.
+Only the network hop differs: csrc/nvshmem/hop.cu takes the place of NCCL's kernels.
 """
 
 import os
@@ -10,14 +9,14 @@ import torch
 
 from ep_layers import kernels
 from ep_layers.errors import InvalidInput
+from ep_layers.transport.forwarding.cuda import CudaForwarding
+from ep_layers.transport.forwarding.network import Network, Part
+from ep_layers.transport.forwarding.rails import RailMap
+from ep_layers.transport.forwarding.watch import RELEASED
 from ep_layers.transport.group.rendezvous import Rendezvous
-from ep_layers.transport.hardware.topology import Gpu, Nodes
 from ep_layers.transport.header import find_mismatch
 from ep_layers.transport.nvshmem import symmetric_heap
-from ep_layers.transport.nvshmem.symmetric_heap import SWITCH, Region
-from ep_layers.transport.peer.channel import LowLatencyChannel
-from ep_layers.transport.peer.low_latency import LowLatencyTransport
-from ep_layers.transport.peer.window import Peers
+from ep_layers.transport.nvshmem.symmetric_heap import SWITCH
 
 
 def is_asked_for(rendezvous: Rendezvous, timeout: float) -> bool:
@@ -30,57 +29,47 @@ def is_asked_for(rendezvous: Rendezvous, timeout: float) -> bool:
     return values[0] == "1"
 
 
-def require_fit(num_ranks: int, num_experts: int) -> None:
-    limits = kernels.extension()
-    if num_ranks > limits.MAX_RANKS or num_experts > limits.MAX_PUSHED_EXPERTS:
-        raise InvalidInput(
-            f"the group has {num_ranks} ranks and {num_experts} experts, but the NVSHMEM path "
-            f"takes {limits.MAX_RANKS} and {limits.MAX_PUSHED_EXPERTS}; unset {SWITCH}"
-        )
-
-
-def kind_of(nodes: Nodes) -> str:
-    return f"nvshmem {nodes}"
-
-
-class _HeapChannel(LowLatencyChannel):
-    window: Region | None
-    _controls: Region
-    growth = 1.0  # the heap is fixed, so take no more than is needed
-
-    def __init__(self, peers: Peers, device: torch.device, node: list[int], timeout: float) -> None:
-        self._heap, self._pes = symmetric_heap.join(peers.rendezvous, device, timeout)
-        self._node = node
-        super().__init__(peers, device, timeout)
-
-    def _set_up(self) -> None:
-        super()._set_up()
-        native = kernels.nvshmem_extension()
-        self.launcher.use_kernels(native.KERNELS)
-        index, control = self._device.index, self._controls.own_address
-        for rank, pe in enumerate(self._pes):
-            native.set_peer(index, control, rank, pe, rank in self._node)
-
-    def _map(self, num_bytes: int, timeout: float) -> Region:
-        return self._heap.allocate(
-            self._peers.rendezvous, num_bytes, timeout, replacing=self.window
-        )
-
-
-class NvshmemTransport(LowLatencyTransport):
-    name = "nvshmem"
+class NvshmemNetwork(Network):
+    """For static shapes, where every hop has the same sizes."""
 
     def __init__(
         self,
         rendezvous: Rendezvous,
         device: torch.device,
-        gpus: list[Gpu],
-        nodes: Nodes,
+        rails: RailMap,
+        aborted: torch.Tensor,
         timeout: float,
     ) -> None:
-        self.kind = kind_of(nodes)
-        self._node = next(node for node in nodes if rendezvous.group.rank in node)
-        super().__init__(rendezvous, device, gpus, timeout)
+        """The kernels end once the pinned word `aborted` is set."""
+        super().__init__(device, rails)
+        heap, pes = symmetric_heap.join(rendezvous, device, timeout)
+        self._native, num_nodes = kernels.nvshmem_extension(), len(rails.relays)
+        self._region = heap.allocate(rendezvous, self._native.region_bytes(num_nodes), timeout)
+        relays = torch.tensor([pes[rank] for rank in rails.relays], dtype=torch.int32).to(device)
+        self._region.kept += relays, aborted
+        self._links = self._region.address, relays.data_ptr(), num_nodes, rails.own_hop
+        self._aborted = aborted.data_ptr()
+        self._native.clear_region(device.index, self._region.address, num_nodes)
+        rendezvous.exchange(None, timeout)  # so no signal arrives before that
 
-    def _connect(self, peers: Peers, timeout: float) -> LowLatencyChannel:
-        return _HeapChannel(peers, self.device, self._node, timeout)
+    def abort(self) -> None:
+        pass  # the Watch sets `aborted` next
+
+    def close(self, failing: bool) -> None:
+        if not self._captured:
+            self._region.release()
+
+    def _launch(
+        self, parts: list[Part], sends: list[int], receives: list[int], stream: int
+    ) -> None:
+        spans = [
+            (p.source.data_ptr(), p.target, sends[0] * p.row_bytes, p.moves_own) for p in parts
+        ]
+        self._native.hop(self._device.index, spans, *self._links, self._aborted, stream)
+
+
+class NvshmemForwarding(CudaForwarding):
+    name = "nvshmem"
+
+    def _connect(self, rendezvous: Rendezvous, board: torch.Tensor, timeout: float) -> Network:
+        return NvshmemNetwork(rendezvous, self.device, self._map, board[RELEASED], timeout)

@@ -86,6 +86,13 @@ class Blanks:
             return repeated
 
 
+def new_on_current_gpu(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """As InFlightTensors.new, for a caller that knows the device to be current."""
+    return internals.empty_strided_cuda(
+        shape, (shape[1] or 1, 1) if len(shape) > 1 else (1,), dtype
+    )
+
+
 def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 

@@ -11,7 +11,6 @@ from ep_layers.kernels.launch_args import LendingArgs, LentPartArgs
 from ep_layers.transport.base import Request
 from ep_layers.transport.header import DTYPES
 from ep_layers.transport.lending import Holdings, Lender, Own, slots_shape
-from ep_layers.transport.peer.channel import LaunchArgs
 from ep_layers.transport.peer.inflight import InFlightTensors
 from ep_layers.transport.peer.normal import NormalTransport
 
@@ -145,11 +144,7 @@ class LendingTransport(NormalTransport, Lender):
             unload_blocks=_num_sms(self.device),
         )
         launch = self._launch_args(request)
-        self._await_network(launch)
         return self._channel.start(args, launch, tensors, None, blocking=not repays)
-
-    def _await_network(self, launch: LaunchArgs) -> None:
-        """Called before a launch, for which the host will wait if the window must grow."""
 
 
 def _is_packed(own: Own, slots: Tensor) -> bool:

@@ -15,7 +15,7 @@ from ep_layers.tools.doctor.compare import compare
 from ep_layers.tools.doctor.machine import read_machine
 from ep_layers.tools.doctor.transfer import check_transfer
 from ep_layers.tools.launch.join import RankInfo, find_rank_info
-from ep_layers.transport.forwarding.transport import ForwardingTransport
+from ep_layers.transport.forwarding.cpu import CpuForwarding
 from ep_layers.transport.group.store import Store
 from ep_layers.transport.hardware import topology
 from ep_layers.transport.peer.window import CannotMap
@@ -155,7 +155,7 @@ def transfer_without_imex(env):
     with (
         mock.patch.object(topology, "survey", return_value=survey_of(seats_on(nodes, 2))),
         mock.patch.object(topology, "kernels", SimpleNamespace(extension=lambda: limits)),
-        mock.patch.object(ForwardingTransport, "map_node", map_node),
+        mock.patch.object(CpuForwarding, "map_node", map_node),
     ):
         return check_transfer(env.fresh_group(), env.device, transport="forwarding")
 

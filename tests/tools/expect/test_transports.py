@@ -68,6 +68,14 @@ def test_padding_is_all_that_static_shapes_add():
         assert static["combine_padding_bytes"] == pytest.approx(sizes[1] - sizes[0], abs=1)
 
 
+def test_the_nvshmem_path_is_forwarding():
+    usual, nvshmem = (
+        expect(f"--nodes 4 --mode low_latency {f}") for f in ("", "--transport nvshmem")
+    )
+    for key in "dispatch_links", "combine_links", "dispatch_estimate_us":
+        assert nvshmem[key] == usual[key]
+
+
 def test_measured_fixed_costs_enter_the_estimate_and_the_verdict():
     flags = "--nodes 2 --measured-us 4000"
     low, high = expect(f"{flags} --fixed-us 100 50"), expect(f"{flags} --fixed-us 3100 60")

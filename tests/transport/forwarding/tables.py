@@ -1,22 +1,21 @@
 """The planning kernels against the planner in PyTorch's operations, on one rank of a group."""
 
 import dataclasses
-from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 import ep_layers as ep
 from ep_layers.transport.all_to_all.pending import Pending
 from ep_layers.transport.base import Options, Request
 from ep_layers.transport.forwarding import kernel_planning
 from ep_layers.transport.forwarding.chunks import Cut
-from ep_layers.transport.forwarding.intranode import StateFormat
-from ep_layers.transport.forwarding.planning import Planner
+from ep_layers.transport.forwarding.planning import Planner, State
 from ep_layers.transport.forwarding.rails import RailMap
 from ep_layers.transport.header import NONE, Header, Operation
 from ep_layers.transport.stats import TransferStats
 
-FORMAT = StateFormat(num_words=5, failed_word=2)
+NUM_LEADING, FAILED_WORD = 5, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +37,10 @@ class Call:
     @property
     def num_ranks(self):
         return len(self.nodes) * len(self.nodes[0])
+
+    @property
+    def num_sizes(self):
+        return 0 if self.max_recv_rows else self.cut.num_chunks + 2
 
     @property
     def num_experts(self):
@@ -65,12 +68,12 @@ def _others_reports(call, generator):
     rest = torch.tensor([NONE, 0, call.max_recv_rows or NONE]).repeat(call.num_ranks, 1)
     if call.bad_rank is not None:
         rest[call.bad_rank, :2] = torch.tensor([3, -9])
-    shape = call.num_ranks, call.cut.num_chunks
+    shape = call.num_ranks, call.num_sizes
     sizes = torch.randint(call.cut.chunk_tokens + 1, shape, generator=generator)
     return torch.cat([reports, rest, sizes], dim=1)
 
 
-def _tables(kind, call, device):
+def _tables(kind, call, device, has_failed=False):
     """All that a planner gives or changes, by name."""
     device, generator = torch.device(device), torch.Generator().manual_seed(0)
     shape, cut = (call.top_k, call.tokens), call.cut
@@ -86,20 +89,21 @@ def _tables(kind, call, device):
     elif call.earlier_error == "device":
         pending.record(torch.tensor(True, device=device))
     planner = kind(rails, pending)
-    counted = planner.count(request, ids.to(device), cut)
-    found = {"message": counted.message, "reports": counted.reports.clone()}
-    counted.reports.copy_(_others_reports(call, generator))
-    counted.reports[call.rank] = counted.message[rails.relays.index(call.rank)]
-    relayed = counted.reports[rails.relays]
-    placed = planner.place(request, counted, weights.to(device), relayed, FORMAT)
+    counted = planner.count(request, ids.to(device), cut, call.num_sizes)
+    reports = F.pad(_others_reports(call, generator), (3, 1)).to(device)[:, 3:-1]
+    reports[call.rank] = counted.message[rails.own_hop]
+    words = torch.full((NUM_LEADING + 2 * call.num_local,), 9, dtype=torch.int32, device=device)
+    words[FAILED_WORD] = has_failed
+    state = State(words, NUM_LEADING, FAILED_WORD)
+    placed = planner.place(request, counted, weights.to(device), reports, state)
 
-    num_sent, num_arrived = (int(m[:, -cut.num_chunks :].sum()) for m in (counted.message, relayed))
+    num_sent = int(counted.message[:, call.num_experts + 3 :].sum().cpu())  # after the summary
+    num_sent = len(placed.tokens) if call.max_recv_rows else num_sent
     routes = placed.routes[:num_sent].clone()
     routes[:, 1].masked_fill_(routes[:, 0] == NONE, 0)
-    arrived = torch.arange(num_arrived * 3 * call.top_k, dtype=torch.int32, device=device)
-    found |= placed._replace(tokens=placed.tokens[:num_sent], routes=routes)._asdict()
-    return found | {
-        "arranged": planner.arrange(arrived.view(num_arrived, 3, call.top_k), relayed, cut),
+    return placed._replace(tokens=placed.tokens[:num_sent], routes=routes)._asdict() | {
+        "message": counted.message,
+        "state": words,
         "loads": request.stats.loads,
         "pending": pending.on_device,
         "pending_fields": pending.fields,
@@ -107,14 +111,14 @@ def _tables(kind, call, device):
     }
 
 
-def _junk(tensor, *shape, new_empty=torch.Tensor.new_empty, **options):
-    return new_empty(tensor, *shape, **options).fill_(77)
-
-
 def check_kernels(call, device):
-    expected = _tables(Planner, call, "cpu")
-    with mock.patch.object(torch.Tensor, "new_empty", _junk):  # so that a gap shows
-        found = _tables(kernel_planning.KernelPlanner, call, device)
+    def with_junk(rails, pending):  # so that a gap shows
+        planner = kernel_planning.KernelPlanner(rails, pending)
+        new = planner._new
+        planner._new = lambda shape, dtype: new(shape, dtype).fill_(77)
+        return planner
+
+    expected, found = _tables(Planner, call, "cpu"), _tables(with_junk, call, device)
     torch.testing.assert_close(
         found, expected, rtol=0, atol=0, check_device=False, msg=lambda text: f"{call}: {text}"
     )
@@ -135,3 +139,7 @@ def check_small_cases(device):
         tiny.but(tokens=0),
     ):
         check_kernels(each, device)
+    # After a failed opening, the reports may hold anything.
+    found = _tables(kernel_planning.KernelPlanner, tiny.but(bad_rank=1), device, has_failed=True)
+    assert not (found["pending"] or found["counts"].any() or (found["loads"] != 7).any())
+    assert found["state"][FAILED_WORD] == 1 and (found["routes"][:, 0] == NONE).all()

@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 
 import ep_layers as ep
-from ep_layers.transport.forwarding import kernel_planning, transport
+from ep_layers.transport.forwarding import kernel_planning
 from ep_layers.transport.forwarding.chunks import Cut
+from ep_layers.transport.forwarding.cpu import CpuForwarding
 from tests.backends import on_ranks
 from tests.dispatcher.judging import judge, judge_error
 from tests.reference import Case
@@ -26,7 +27,7 @@ def test_the_kernels_make_the_same_tables():
 
 @on_ranks(4, "cpu-2x2")
 def test_kernels_that_one_rank_cannot_load_are_an_error_on_all(env):
-    connect = transport.ForwardingTransport.__init__
+    connect = CpuForwarding.__init__
 
     def as_on_a_gpu(self, rendezvous, device, nodes, timeout):
         kernel_planning.load_kernels(rendezvous, device, timeout)
@@ -34,7 +35,7 @@ def test_kernels_that_one_rank_cannot_load_are_an_error_on_all(env):
 
     error = ImportError("No module named 'triton'") if env.rank == 1 else None
     with (
-        mock.patch.object(transport.ForwardingTransport, "__init__", as_on_a_gpu),
+        mock.patch.object(CpuForwarding, "__init__", as_on_a_gpu),
         mock.patch.object(kernel_planning, "_plan_one_token", side_effect=error),
     ):
         error = caught(fresh_trip(env, Case()).run)

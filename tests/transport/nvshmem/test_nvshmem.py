@@ -1,4 +1,4 @@
-"""Low-latency mode across nodes through NVSHMEM. The bodies are those of the other files.
+"""Forwarding whose network hop is NVSHMEM. The bodies are those of the other files.
 
 On one machine NVSHMEM carries a put by plain stores, so these tests cover the outbox, the signals
 and the start-up, and nothing of a network card.
@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import ep_layers as ep
+from ep_layers.transport.nvshmem import symmetric_heap
 from ep_layers.transport.nvshmem.symmetric_heap import (
     SIZE,
     SWITCH,
@@ -32,7 +33,6 @@ from tests.trip import (
     Trip,
     caught,
     compare_each,
-    differing,
     make_dispatcher,
     round_trip,
 )
@@ -63,12 +63,13 @@ def _across(env, ranks_per_node, body, *args):
 @pytest.fixture(scope="module")
 def own_ranks(ranks):
     """A process has one NVSHMEM world for life, so these ranks serve nothing else."""
-    with ranks.throwaway(R, environ={SWITCH: "1", SIZE: "256"}) as own:
+    with ranks.throwaway(R, environ={SWITCH: "1", SIZE: "512"}) as own:
         yield own
 
 
 @pytest.fixture
-def run(own_ranks):
+def run(own_ranks, monkeypatch):
+    monkeypatch.setattr(World, "num_hops", 3)
     return lambda ranks_per_node, body, *args: own_ranks.run(
         _across, R, ranks_per_node, body, *args
     )
@@ -77,20 +78,17 @@ def run(own_ranks):
 every_split = pytest.mark.parametrize("ranks_per_node", [4, 2, 1])
 
 
-def _beside_peer(env, cases):
-    results = [round_trip(env, case) for case in cases]
-    options = {"transport": "peer", "ranks_per_node": None}
-    peer = [Trip(env, case, make_dispatcher(env, case, **options)).run().result() for case in cases]
-    return results, [differing(*pair) for pair in zip(results, peer, strict=True)]
+def _round_trips(env, cases):
+    return [round_trip(env, case) for case in cases]
 
 
 @on_gpu
 @every_split
-def test_rows_and_gradients_have_the_peer_transports_bits(run, ranks_per_node):
+def test_rows_and_gradients_match_the_reference(run, ranks_per_node):
     cases = [
         LOW_LATENCY,
         HOOKED.but(routing="holes", tokens=(3, 0, 16), alignment=4),
-        HOOKED.but(routing="first_two", tokens=70, max_tokens=70),  # whole runs of 32 rows
+        HOOKED.but(routing="first_two", tokens=70, max_tokens=70),
         LOW_LATENCY.but(routing="repeats", tokens=(70, 33), max_tokens=70, top_k=3, hidden=528),
         LOW_LATENCY.but(routing="nowhere", weighted=False),
         LOW_LATENCY.but(tokens=4, max_tokens=4, hidden=101, top_k=40, dtype=torch.float16),
@@ -98,9 +96,18 @@ def test_rows_and_gradients_have_the_peer_transports_bits(run, ranks_per_node):
         FP8.but(hidden=200, hooks=True),
         FP8.but(dequantize=False),
     ]
-    results, differences = zip(*run(ranks_per_node, _beside_peer, cases), strict=True)
-    compare_each(cases, results)
-    assert differences == ([[]] * len(cases),) * R
+    compare_each(cases, run(ranks_per_node, _round_trips, cases))
+
+
+def _in_one_chunk(env, case):
+    with mock.patch("ep_layers.transport.forwarding.chunks.wanted_chunks", return_value=1):
+        return round_trip(env, case)
+
+
+@on_gpu
+def test_a_message_takes_several_rounds_of_every_lane(run):
+    case = LOW_LATENCY.but(tokens=(300, 7), max_tokens=300, hidden=4100, dtype=torch.float32)
+    World(case, R).compare(run(4, _in_one_chunk, case))
 
 
 def _bytes_moved(env, case):
@@ -108,27 +115,16 @@ def _bytes_moved(env, case):
     trip.dispatcher.stats()
     trip.forward().result()
     stats = trip.dispatcher.stats()
-    return tuple(
-        (stats[way]["nvlink_bytes"], stats[way]["network_bytes"]) for way in ("dispatch", "combine")
-    )
+    return [stats[way]["network_bytes"] for way in ("dispatch", "combine")]
 
 
 @on_gpu
 @every_split
-def test_only_the_rows_for_other_nodes_are_put(run, ranks_per_node):
-    case = LOW_LATENCY.but(routing="holes", tokens=40, max_tokens=48, top_k=4)
-    world, row_bytes, header_bytes = World(case, R), 2 * case.hidden, 512
-    visits = [
-        [int(((ids // case.local_experts) == rank).any(dim=1).sum()) for rank in range(R)]
-        for ids in world.ids
-    ]
-    lists_bytes = 16 * case.tokens * case.top_k + 4 * world.num_experts
-    for rank, stats in enumerate(run(ranks_per_node, _bytes_moved, case)):
-        far = [r for r in range(R) if r // ranks_per_node != rank // ranks_per_node]
-        near_bytes = row_bytes * sum(visits[rank][r] for r in range(R) if r not in (rank, *far))
-        out = sum(row_bytes * visits[rank][r] + lists_bytes + header_bytes for r in far)
-        back = sum(row_bytes * visits[r][rank] + header_bytes for r in far)
-        assert stats == ((near_bytes, out), (near_bytes, back))
+def test_a_token_is_put_once_for_each_other_node(run, ranks_per_node):
+    case = LOW_LATENCY.but(tokens=48, max_tokens=48, top_k=8, local_experts=4, hidden=2048)
+    least = (R // ranks_per_node - 1) * case.tokens * 2 * case.hidden
+    for both_ways in run(ranks_per_node, _bytes_moved, case):
+        assert all(least < num_bytes < 1.05 * least for num_bytes in both_ways)
 
 
 @on_gpu
@@ -161,7 +157,7 @@ def test_the_window_grows_under_calls_in_flight(run):
     cases = [LOW_LATENCY, LOW_LATENCY.but(spare_rows=0, max_tokens=512), LOW_LATENCY.but(seed=1)]
     results, sizes = zip(*run(2, scenarios.interleaved, cases, True), strict=True)
     compare_each(cases, results)
-    assert min(sizes) > 8 << 20
+    assert min(sizes) > 2 << 20
 
 
 @on_gpu
@@ -191,28 +187,14 @@ def test_a_late_rank_is_named_and_new_dispatchers_connect_afresh(run):
     World(HOOKED, R).compare(afresh)
 
 
-def _one_leaves(env):
-    dispatcher = make_dispatcher(env, LOW_LATENCY, ep_group=env.fresh_group(), timeout=600)
-    trip = Trip(env, LOW_LATENCY, dispatcher).run()
-    trip.result()
-    return dispatcher.close() if env.rank == 0 else caught(trip.dispatch, dispatcher.check)
-
-
-@on_gpu
-def test_a_notice_ends_the_waits_on_other_nodes(run):
-    _, *errors = run(1, _one_leaves)
-    assert [(error.kind, error.ranks) for error in errors] == [(ep.PeerTimeout, [0])] * (R - 1)
-
-
 def _refused(env, name):
-    group, options = env.group, {}
-    if name == "too_large":
-        options = {"max_tokens_per_rank": 1 << 14, "max_recv_rows": 16}
-    elif name == "other_members":
-        round_trip(env, LOW_LATENCY)
-        group = env.subgroups([range(4), range(4, R)])
-    trip = Trip(env, LOW_LATENCY, make_dispatcher(env, LOW_LATENCY, ep_group=group, **options))
-    with mock.patch.dict(os.environ, {SWITCH: "0" if name == "unset" and env.rank == 2 else "1"}):
+    round_trip(env, LOW_LATENCY)
+    group = env.subgroups([range(4), range(4, R)]) if name == "other_members" else env.fresh_group()
+    trip = Trip(env, LOW_LATENCY, make_dispatcher(env, LOW_LATENCY, ep_group=group))
+    with (
+        mock.patch.dict(os.environ, {SWITCH: "0" if name == "unset" and env.rank == 2 else "1"}),
+        mock.patch.object(symmetric_heap._heap, "num_bytes", 1 << 20),
+    ):
         error = caught(trip.dispatch)
     return error, round_trip(env, LOW_LATENCY)
 
@@ -221,7 +203,7 @@ def _refused(env, name):
 @pytest.mark.parametrize(
     ("name", "kind", "words"),
     [
-        ("too_large", ep.CapacityExceeded, [str(256 << 20), SIZE, "max_tokens_per_rank"]),
+        ("too_large", ep.CapacityExceeded, [str(1 << 20), SIZE]),
         ("other_members", ep.InvalidInput, ["an earlier group", "8 members", "4 ranks"]),
         ("unset", ep.RankMismatch, ["rank 2", SWITCH]),
     ],
@@ -251,7 +233,8 @@ def test_pytorchs_instance_is_joined_and_the_processes_end_well(ranks):
     with ranks.throwaway(2, environ={SWITCH: "1", SIZE: "64"}, spawn=True) as own:
         results, theirs = zip(*own.run(_across, 2, 1, _after_pytorch), strict=True)
         outcomes = own.run_to_exit(_exit, 2)
-    World(LOW_LATENCY, 2).compare(results)
+    with mock.patch.object(World, "num_hops", 3):
+        World(LOW_LATENCY, 2).compare(results)
     assert all((tensor == 7).all() for tensor in theirs)
     assert [outcome.exit_code for outcome in outcomes] == [0, 0]
 

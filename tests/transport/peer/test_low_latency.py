@@ -33,7 +33,7 @@ from tests.trip import (
     delay,
     make_dispatcher,
     modes,
-    own_window,
+    own_windows,
     poison,
     round_trip,
     stall,
@@ -74,7 +74,7 @@ def test_ranks_with_many_tokens_have_them_pulled_while_the_others_push(env):
         trip = Trip(env, PULLED, trip.dispatcher).dispatch()
     trip.dispatcher.check()
     row_bytes, num_rows = 2 * PULLED.hidden, 4 * PULLED.max_tokens
-    slots = own_window(trip.dispatcher).view(kernels.extension().NUM_SLOTS, -1)
+    slots = next(own_windows(trip.dispatcher)).view(kernels.extension().NUM_SLOTS, -1)
     by_sender = slots[:, : num_rows * row_bytes].unflatten(1, (4, -1))
     writers = (by_sender != 255).any(2).any(0).nonzero().flatten().tolist()
     env.barrier()

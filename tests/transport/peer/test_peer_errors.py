@@ -296,5 +296,5 @@ def test_puts_that_never_end_do_not_hold_up_the_heap():
         mock.patch.object(kernels, "nvshmem_extension", return_value=stuck),
         pytest.raises(ep.EPError, match=r"rank 0 cannot finish its earlier puts \(no answer"),
     ):
-        heap.allocate(Rendezvous(group_of(None), 1), 4096, 0.1, replacing=None)
+        heap.allocate(Rendezvous(group_of(None), 1), 4096, 0.1)
     assert not heap.regions

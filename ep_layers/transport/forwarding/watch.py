@@ -1,0 +1,152 @@
+"""Ends forwarded calls that are stuck on the GPU, whatever the caller's thread is doing.
+
+No host waits for another, and NCCL's kernels have no deadline. So the kernels of
+csrc/normal/opening.cu note each call's progress in pinned memory, and the group's deadlock detector
+has this sequence read it. A call that is held, or has stalled for its timeout, halts the transport.
+The caller gets the error from its next call.
+"""
+
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import numpy as np
+import torch
+
+from ep_layers.errors import EPError
+from ep_layers.transport.all_to_all.communicator import find_missing
+from ep_layers.transport.all_to_all.pending import explain_failure
+from ep_layers.transport.group.deadlock import CallSequence, Wait
+from ep_layers.transport.group.rendezvous import Rendezvous
+from ep_layers.transport.group.store import StoreLost
+from ep_layers.transport.group.timeout_messages import Step
+from ep_layers.transport.group.worker import Worker
+from ep_layers.transport.header import Header, unpack_headers
+
+# The words of a Board and of an Opening, as in csrc/normal/opening.h.
+BEGAN, OPENED, ENDED, FAILED, HELD, RELEASED, OPERATIONS = range(7)
+_BOARD_WORDS, HEADER_WORDS, OPENING_WORDS = 8, 64, 76
+
+
+class Watch(CallSequence):
+    waits_on_gpu = True
+
+    def __init__(
+        self, rendezvous: Rendezvous, memory: torch.Tensor, abort: Callable[[], None]
+    ) -> None:
+        """`memory` is from `new_board`. `abort` ends the waits of our kernels and then NCCL's."""
+        self._rendezvous, self._group, self._abort = rendezvous, rendezvous.group, abort
+        key, activity = f"{rendezvous.number} messages", "a call on the forwarding transport"
+        super().__init__(self._group.detector, key, activity)
+        self.board = memory.numpy()[:_BOARD_WORDS]
+        self.openings = memory.numpy()[_BOARD_WORDS:].reshape(-1, OPENING_WORDS)
+        self.captured = self.is_halted = False
+        self._worker = Worker()
+        self._absence: tuple[list[int], str] | None = None
+        self._seen = 0, 0.0  # the unfinished call of the last look, and since when
+        self._is_paused = self._has_acted = False
+        self.detector.add(self)
+
+    def headers(self) -> list[Header]:
+        return unpack_headers(np.ascontiguousarray(self.openings[:, :HEADER_WORDS]).tobytes())
+
+    def raise_if_halted(self) -> None:
+        while self._has_acted and not self.is_halted:  # the worker is finding the error
+            time.sleep(0.01)
+        if self.is_halted:
+            if self in self.detector:  # or the group has raised it, and may have moved on
+                self._group.raise_verdict()
+                if self._absence is not None:
+                    self._group.end(*self._absence)
+            raise copy.copy(self.detector.verdict) or EPError("the transport has stopped")
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a wait of the host in the middle of a call, which has a deadline of its own."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._seen, self._is_paused = (0, 0.0), False
+
+    def fail(self, error: EPError) -> NoReturn:
+        """Make `error` the group's verdict, for a call whose messages this rank cannot answer."""
+        self._then_abort(lambda: self.detector.decide(error))
+        self.raise_if_halted()
+        raise error
+
+    def give_up(self, cause: BaseException) -> None:
+        """This rank has left a call half queued, so its next message would meet the wrong one."""
+        reason = f"left a call on the forwarding transport unfinished, for {type(cause).__name__}"
+        self._absence = self._absence or ([self._group.rank], reason)
+        self.abort()
+
+    def stop(self, failing: bool) -> None:
+        if failing:
+            self.abort()
+        self.is_halted = True
+        self.detector.remove(self)
+        self._worker.stop()
+
+    # The detector's thread calls these.
+
+    def has_graphs(self) -> bool:
+        return self.captured
+
+    def current_wait(self) -> Wait | None:
+        (began, opened, ended, _, held, *_), now = self.board.tolist(), time.monotonic()
+        if began == ended or self._is_paused or self.is_halted:
+            return None
+        seen, since = self._seen
+        if began != seen:
+            self._seen = began, now
+            return None
+        if held:
+            self._act(self._decide)
+        elif now - since >= self.timeout:
+            self._act(lambda: self._call_roll(began, opened, now - since))
+        # An opening needs every rank, so it lacks any that is stuck in another call.
+        return Wait(began, self._group.everyone_else() if opened < began else None)
+
+    def abort(self) -> None:
+        if not self.is_halted:
+            self.is_halted = True
+            self._worker.start(self._halt)
+
+    def _act(self, job: Callable[[], None]) -> None:
+        if not self._has_acted:
+            self._has_acted = True
+            self._worker.start(lambda: self._then_abort(job))
+
+    # The worker runs these.
+
+    def _then_abort(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except StoreLost:
+            reason = "may have stopped or been cut off: the group's store is gone or silent"
+            self._absence = self._group.everyone_else(), reason
+        finally:
+            self.abort()
+
+    def _decide(self) -> None:
+        self.detector.decide(explain_failure(self.headers()))
+
+    def _call_roll(self, began: int, opened: int, waited: float) -> None:
+        self.detector.read_verdict()
+        if self.detector.verdict is None:
+            step, met = (Step(n, int(self.board[OPERATIONS + n % 2])) for n in (began, opened))
+            self._absence = find_missing(self._rendezvous, waited, self.timeout, step, met)
+
+    def _halt(self) -> None:
+        try:
+            self._abort()
+        finally:
+            self.board[RELEASED] = 1
+
+
+def new_board(num_ranks: int) -> torch.Tensor:
+    words = _BOARD_WORDS + num_ranks * OPENING_WORDS
+    return torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)
