@@ -64,7 +64,7 @@ def row_of(num_ranks, device):
         counted = planner.count(request, ids, cut, num_sizes)
         return planner.place(request, counted, weights, reports, state)
 
-    num_rows, route_bytes = sum(sizes[1:]), plan().routes[0].nbytes
+    num_rows, route_bytes = sum(sizes[1:]), chunks.route_bytes(TOP_K)
     opening_bytes = 8 * OPENING_WORDS + message[0].nbytes
     network = num_rows * (ROW_BYTES + route_bytes) + (num_nodes - 1) * opening_bytes
     slots = RANKS_PER_NODE - 1 + min(num_chunks, chunks.LANDING_SLOTS)

@@ -42,6 +42,50 @@ class Report:
     max_routes: int
     def copy_counts(self, counts: int, num_local_experts: int, /) -> None: ...
 
+class ForwardingPlanner:
+    """csrc/forwarding/bindings.cpp. A call is a Shape, and the ids, scratch and message."""
+
+    def __init__(
+        self,
+        hops: int,
+        places: int,
+        relays: int,
+        num_ranks: int,
+        num_nodes: int,
+        rank: int,
+        own_hop: int,
+        is_pending: int,
+        pending_fields: int,
+        device: int,
+        /,
+    ) -> None: ...
+    def scratch_bytes(self, shape: tuple[int, ...], /) -> int: ...
+    def count(
+        self, call: tuple[tuple[int, ...], int, int, int], max_recv_rows: int, stream: int, /
+    ) -> None: ...
+    def place(
+        self,
+        call: tuple[tuple[int, ...], int, int, int],
+        weights: int,
+        reports: int,
+        report_stride: int,
+        alignment: int,
+        num_slots: int,
+        records: bool,
+        failed: int,
+        segments: int,
+        counts: int,
+        offsets: int,
+        loads: int,
+        summary: int,
+        tokens: int,
+        slots: int,
+        terms: int,
+        routes: int,
+        stream: int,
+        /,
+    ) -> None: ...
+
 class Launcher:
     def __init__(
         self,
@@ -137,6 +181,7 @@ class Extension:
     OutOfMemory: type[OutOfMemory]
     Sharing: type[Sharing]
     ForwardingStep: type[ForwardingStep]
+    ForwardingPlanner: type[ForwardingPlanner]
     Mapping: type[Mapping]
     Report: type[Report]
     Launcher: type[Launcher]

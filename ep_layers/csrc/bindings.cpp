@@ -13,6 +13,7 @@
 #include "deep_ep/routes.h"
 #include "experts/cast.h"
 #include "experts/gemm.h"
+#include "forwarding/planning.h"
 #include "launcher.h"
 #include "mapping.h"
 
@@ -119,9 +120,9 @@ Plan plan_of(const PlanFields& fields) {
 }
 
 Routing routing_of(const RoutingFields& fields) {
-  const auto [ids, ids_are_int64, weights, tokens_per_expert, offsets, loads, rows] = fields;
+  const auto [ids, ids_are_int64, weights, tokens_per_expert, offsets, loads, records] = fields;
   return {at<void>(ids),    ids_are_int64,      at<float>(weights), at<int64_t>(tokens_per_expert),
-          at<int>(offsets), at<int64_t>(loads), at<int>(rows)};
+          at<int>(offsets), at<int64_t>(loads), at<int>(records)};
 }
 
 Packing packing_of(const PackingFields& fields) {
@@ -196,7 +197,7 @@ void forwarding(Launcher& launcher, const ForwardingFields& fields, const Settin
   launcher.forwarding(
       settings_of(settings, true), stream, step,
       {op, at<char>(input), at<int>(index), at<char>(output), at<char>(own_rows), own_begin,
-       own_end, at<float>(values), at<int64_t>(slots), at<float>(route_values), values_top_k});
+       own_end, at<float>(values), at<int>(slots), at<float>(route_values), values_top_k});
 }
 
 void post_opening(Launcher& launcher, const PostFields& fields, const SettingsFields& settings,
@@ -463,6 +464,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("cast_matrices", ep::cast_matrices, ep::WithoutGil());
   m.def("find_origins", ep::find_origins, ep::WithoutGil());
   ep::deep_ep::bind(m);
+  ep::forwarding::bind(m);
   ep::bind_mapping(m);
   ep::bind_arguments(m);
   ep::bind_launcher(m);

@@ -14,9 +14,8 @@ struct Routing {
   int64_t* tokens_per_expert;  // [E/R]
   int* offsets;                // [E/R]
   int64_t* loads;              // [E/R], to which tokens_per_expert is added; or null
-  // Each route's row, in forwarding's intranode step; or null. With it, `ids`, `rows` and `weights`
-  // are the three fields of one array [T, 3, K].
-  const int* rows;
+  // In forwarding's intranode step, a RouteRecord for each token, in place of `ids` and `weights`.
+  const int* records;
 
   __device__ int64_t id(int64_t route) const {
     return ids_are_int64 ? static_cast<const int64_t*>(ids)[route]
@@ -76,9 +75,9 @@ struct ForwardingArgs {
   char* own_rows;
   int own_begin, own_end;
   // Beside the sums, or null: each route's value, from the row in which it travelled.
-  const float* values;   // [S, K]
-  const int64_t* slots;  // [T, K]
-  float* route_values;   // [T, values_top_k]
+  const float* values;  // [S, K]
+  const int* slots;     // [T, K]
+  float* route_values;  // [T, values_top_k]
   int values_top_k;
 };
 enum ForwardingStep { kPack, kSum };

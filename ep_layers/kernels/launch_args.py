@@ -46,7 +46,7 @@ class RoutingArgs(NamedTuple):
     tokens_per_expert: int
     offsets: int
     loads: int = 0
-    rows: int = 0
+    records: int = 0
 
 
 class PackingArgs(NamedTuple):

@@ -25,7 +25,6 @@ from tests.modules.experts.problems import (
     launches,
 )
 from tests.modules.lending.plans import check_small_cases
-from tests.transport.forwarding import tables
 
 ON_CPU = {"dtype": torch.float16, "device": "cpu"}
 SMALL = portable.Tiles(rows=16, columns=32, depth=32, stages=1, warps=4)
@@ -111,7 +110,6 @@ def main():
         check_foreign()
     check_recording()
     check_small_cases("cpu")
-    tables.check_small_cases("cpu")
     Problem([130, 3], 72, 136, **ON_CPU).check_fused("portable")
     Problem([2, *[0] * 128, 9], 8, 8, **ON_CPU).check_fused("portable")
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../common/sync.cuh"
+#include "../forwarding/record.cuh"
 #include "../kernels.cuh"
 
 namespace ep {
@@ -53,7 +54,7 @@ class RouteSorter {
   __device__ void report_bad_id(Header& header) const {
     if (const uint32_t complement = own_->progress.first_bad_route) {
       header.bad_token = ~complement / op_.plan.top_k;
-      header.bad_id = routing_.id(~complement);
+      header.bad_id = id_of(header.bad_token, ~complement % op_.plan.top_k);
     }
   }
 
@@ -84,11 +85,13 @@ class RouteSorter {
       int term = kNoRoute;
       if (const int expert = keys.bins[kByExpert]; expert >= 0) {
         const int turn = keys.bins[kByRank] - num_experts_;
-        const int64_t at = id + gap_before(id);
+        const int token = id / op_.plan.top_k, k = id % op_.plan.top_k;
+        const RouteRecord record(routing_.records, token, op_.plan.top_k);
         const int row =
-            routing_.rows ? routing_.rows[at] : own_->first_row[expert] + places[kByExpert];
+            routing_.records ? record.row(k) : own_->first_row[expert] + places[kByExpert];
         const int route = counts_.route_start[turn] + places[kByRank];
-        routes[route] = {row, id, routing_.weights[at], id / op_.plan.top_k};
+        routes[route] = {row, id, routing_.records ? record.weight(k) : routing_.weights[id],
+                         token};
         term = kInEarlierSlot;
         if (keys.bins[kByVisit] >= 0) {
           const int visit = counts_.visit_start[turn] + places[kByVisit];
@@ -112,19 +115,20 @@ class RouteSorter {
     return &own_->histogram[bin * num_chunks_ + chunk];
   }
 
-  // A forwarded token's ids, rows and weights lie together.
-  __device__ int64_t gap_before(int route) const {
-    return routing_.rows ? 2 * int64_t{route - route % op_.plan.top_k} : 0;
+  __device__ int64_t id_of(int token, int k) const {
+    if (routing_.records) return RouteRecord(routing_.records, token, op_.plan.top_k).place(k);
+    return routing_.id(token * op_.plan.top_k + k);
   }
 
   __device__ Keys keys_of(int route) const {
     if (route >= num_routes_) return {{-1, -1, -1}, false};
-    const int64_t gap = gap_before(route), id = routing_.id(gap + route);
+    const int token = route / op_.plan.top_k, k = route % op_.plan.top_k;
+    const int64_t id = id_of(token, k);
     if (id < 0 || id >= num_experts_) return {{-1, -1, -1}, id != -1};
     const int expert = id, num_local = op_.plan.num_local_experts, rank = expert / num_local;
     bool is_first = true;
-    for (int other = route - route % op_.plan.top_k; other < route && is_first; ++other) {
-      is_first = static_cast<uint64_t>(routing_.id(gap + other)) - rank * num_local >= num_local;
+    for (int other = 0; other < k && is_first; ++other) {
+      is_first = static_cast<uint64_t>(id_of(token, other)) - rank * num_local >= num_local;
     }
     const int num_ranks = op_.channel.num_ranks;
     const int bin = num_experts_ + turn_of(rank, op_.channel.rank, num_ranks);

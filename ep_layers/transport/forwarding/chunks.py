@@ -14,6 +14,16 @@ class Cut(NamedTuple):
     chunk_tokens: int  # U
 
 
+def route_bytes(top_k: int) -> int:
+    """What a dispatch between GPUs sends beside each row: csrc/forwarding/record.cuh."""
+    return 8 * top_k + 4 * -(-top_k // 4)
+
+
+def top_k_of(num_bytes: int) -> int:
+    """The inverse of `route_bytes`."""
+    return num_bytes // 9
+
+
 def wanted_chunks(token_bytes: int, num_copies: int) -> int:
     """For a rank's tokens, of which at most `num_copies` cross the network.
 

@@ -1,5 +1,6 @@
 """Forwarding on GPUs: the steps of each operation. base.py describes the pipeline."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,13 +24,18 @@ from ep_layers.transport.forwarding.base import (
     pipeline,
     static_chunks,
 )
-from ep_layers.transport.forwarding.chunks import LANDING_SLOTS, Cut, cut
+from ep_layers.transport.forwarding.chunks import LANDING_SLOTS, Cut, cut, route_bytes, top_k_of
 from ep_layers.transport.forwarding.cuda_calls import SIZES_AT_A_TIME, CudaCalls, OpeningFailed
 from ep_layers.transport.forwarding.intranode_cuda import CudaStep
-from ep_layers.transport.forwarding.kernel_planning import KernelPlanner
+from ep_layers.transport.forwarding.kernel_planning import (
+    CountedOnGpu,
+    KernelPlanner,
+    Lists,
+    PlacedOnGpu,
+)
 from ep_layers.transport.forwarding.network import Part
 from ep_layers.transport.forwarding.opening import Frame, Stance, Way
-from ep_layers.transport.forwarding.planning import Counted, Placed, State
+from ep_layers.transport.forwarding.planning import State
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.header import Header, diagnose
 from ep_layers.transport.lending import Holdings, Own
@@ -46,20 +52,18 @@ class _Tables:
     steps: list[CudaStep]
     state: Tensor
     segments: PlanArgs  # a plan that has only that state
-    tokens: Tensor  # these three as in Placed
-    slots: Tensor
-    terms: Tensor
+    lists: Lists
     stream: torch.cuda.Stream  # on which they were allocated
 
 
 class _Planned(NamedTuple):
-    placed: Placed
+    placed: PlacedOnGpu
     state: Tensor
     number: int
     cut: Cut
     chunks: list[TokenChunk]
-    landing: Landing
-    counts_cpu: Tensor | None
+    num_rows: int
+    landing: Landing | None  # None: it can wait until the first chunk has left
 
 
 def _aligned(num_bytes: int) -> int:
@@ -87,19 +91,23 @@ class CudaForwarding(CudaCalls[_Tables]):
     def _dispatch(self, request: Request, new: NewDispatch) -> Callable[[], Dispatched]:
         options, x = request.options, packed(new.x)
         planned = (self._plan_static if options.static else self._plan_dynamic)(request, new)
-        placed, state, number, shape, chunks, (rows, scales, weights), counts_cpu = planned
+        placed, state, number, shape, chunks, num_rows, landing = planned
         segments = launch_args.plan_args(
             state=state.data_ptr(),
             num_local_experts=options.num_experts // self._group.size,
             alignment=options.expert_alignment,
-            num_rows=rows.shape[0],
+            num_rows=num_rows,
         )
-        lists = placed.tokens, placed.slots, placed.terms, current_stream(self.device)
-        tables = _Tables(number, shape, chunks, [], state, segments, *lists)
-        output = OutputArgs(rows.data_ptr(), address(weights), address(scales))
-        self._send_out(request, tables, x, output, placed.routes)
-        if number:
-            self._plans[number] = tables
+        stream = current_stream(self.device)
+        tables = _Tables(number, shape, chunks, [], state, segments, placed.lists, stream)
+        deliver = self._send_out(request, tables, x, placed.routes)
+        rows, scales, weights = landing or self._new_landing(request.header, num_rows)
+        addresses = rows.data_ptr(), address(weights), address(scales)
+        deliver(launch_args.output_args(*addresses))
+        self._openings.close(segments, launch_args.output_args(*addresses, new.zeroes_tail))
+        counts_cpu = None
+        if placed.summary is not None:
+            self._plans[number], counts_cpu = tables, torch.from_numpy(placed.summary.counts.copy())
         got = build(
             Dispatched,
             tokens=rows,
@@ -110,7 +118,6 @@ class CudaForwarding(CudaCalls[_Tables]):
             plan=new.plan(segments.num_rows, tables, None),
             scales=scales,
         )
-        self._openings.close(segments, output._replace(zeroes_tail=new.zeroes_tail))
         return lambda: got
 
     def _plan_static(self, request: Request, new: NewDispatch) -> _Planned:
@@ -118,13 +125,12 @@ class CudaForwarding(CudaCalls[_Tables]):
         counted = self._planner.count(request, new.ids, shape, 0)
         landing = self._new_landing(header, header.max_recv_rows)
         chunks = static_chunks(shape, len(self._nodes))
-        sizes = self._wire_bytes(header), 12 * new.ids.shape[1], counted.message.shape[1]
-        frame = Frame(Way.OUT, 0, *shape, *sizes)
+        frame = Frame(Way.OUT, 0, *shape, *self._widths(header, counted))
         self._reserve(chunks, frame)
         placed, state = self._place(request, new, counted, frame, None)
         if placed is None:
             raise OpeningFailed
-        return _Planned(placed, state, 0, shape, chunks, landing, None)
+        return _Planned(placed, state, 0, shape, chunks, header.max_recv_rows, landing)
 
     def _plan_dynamic(self, request: Request, new: NewDispatch) -> _Planned:
         """Each rank cuts its own tokens, and sends empty chunks after its last."""
@@ -133,8 +139,7 @@ class CudaForwarding(CudaCalls[_Tables]):
             own = self._cut(request, new)
             num_sizes = max(num_sizes, own.num_chunks + -own.num_chunks % SIZES_AT_A_TIME)
             counted = self._planner.count(request, new.ids, own, num_sizes)
-            sizes = self._wire_bytes(header), 12 * new.ids.shape[1], counted.message.shape[1]
-            frame = Frame(Way.OUT, 0, 0, 0, *sizes)
+            frame = Frame(Way.OUT, 0, 0, 0, *self._widths(header, counted))
             placed, state = self._place(request, new, counted, frame, Stance.RAISES)
             if placed is not None:
                 break
@@ -143,29 +148,30 @@ class CudaForwarding(CudaCalls[_Tables]):
             # The ranks differ in K or in W, and try again with the largest.
             openings.close(calls=0)
             frames = openings.frames()
-            new = new.widened(max(each.extra_bytes for each in frames) // 12)
+            new = new.widened(top_k_of(max(each.extra_bytes for each in frames)))
             num_sizes += max(each.report_words for each in frames) - frame.report_words
 
-        assert placed.summary is not None
-        summary, num_local = placed.summary.numpy(), placed.counts.shape[0]
-        if summary[0] and (error := self._pending.take()):  # a bad id, which all ranks have seen
+        summary = placed.summary
+        assert summary is not None
+        if summary.has_error and (error := self._pending.take()):  # all ranks have seen it
             raise error
         self._pending.found_none()
         shape = openings.longest_cut()
-        sizes_by_hop = summary[2 + num_local :].reshape(2, -1, num_sizes)[:, :, : shape.num_chunks]
-        chunks = list_chunks(own.chunk_tokens, *sizes_by_hop.swapaxes(1, 2).tolist())
-        counts = torch.from_numpy(summary[2 : 2 + num_local].copy())
-        landing = self._new_landing(header, int(summary[1]))
-        return _Planned(placed, state, openings.number, shape, chunks, landing, counts)
+        chunks = list_chunks(own.chunk_tokens, *summary.sizes[:, : shape.num_chunks].tolist())
+        return _Planned(placed, state, openings.number, shape, chunks, summary.num_rows, None)
+
+    def _widths(self, header: Header, counted: CountedOnGpu) -> tuple[int, int, int]:
+        """The last three fields of a dispatch's Frame."""
+        return self._wire_bytes(header), route_bytes(counted.ids.shape[1]), counted.message.shape[1]
 
     def _place(
         self,
         request: Request,
         new: NewDispatch,
-        counted: Counted,
+        counted: CountedOnGpu,
         frame: Frame,
         stance: Stance | None,
-    ) -> tuple[Placed | None, Tensor]:
+    ) -> tuple[PlacedOnGpu | None, Tensor]:
         """Open the call and plan it. No tables: this rank has waited, and the opening failed."""
         openings, node, report = self._openings, self._node, counted.message
         num_words = node.num_state_words + 2 * request.options.num_experts // self._group.size
@@ -194,19 +200,17 @@ class CudaForwarding(CudaCalls[_Tables]):
         rows, scales = fp8.new_rows(header, plan.num_rows, self._node.new_result)
         output = OutputArgs(rows.data_ptr(), 0, address(scales))
         self._open_on(request, tables, Way.OUT, self._wire_bytes(header), 0)
-        self._send_out(request, tables, x, output, None)
+        self._send_out(request, tables, x, None)(output)
         self._openings.close(tables.segments, output._replace(zeroes_tail=plan.request.zeroes_tail))
         return lambda: fp8.delivered(header, rows, scales)
 
     def _send_out(
-        self,
-        request: Request,
-        tables: _Tables,
-        x: Tensor,
-        output: OutputArgs,
-        routes: Tensor | None,
-    ) -> None:
-        """Chunk c lands once step c - 2 has ended here, and so step c - 3 on all peers."""
+        self, request: Request, tables: _Tables, x: Tensor, routes: Tensor | None
+    ) -> Callable[[OutputArgs], None]:
+        """Send the first chunk. The function that this returns does the rest.
+
+        Chunk c lands once step c - 2 has ended here, and so step c - 3 on all peers.
+        """
         node, (num_chunks, chunk_tokens) = self._node, tables.cut
         most_rows, wire_bytes = len(self._nodes) * chunk_tokens, self._wire_bytes(request.header)
         slot_bytes = _aligned(most_rows * wire_bytes)
@@ -214,24 +218,30 @@ class CudaForwarding(CudaCalls[_Tables]):
             min(num_chunks, LANDING_SLOTS) * slot_bytes, request.options.timeout
         )
 
-        def start(number: int, chunk: TokenChunk) -> Callable[[], None]:
+        top_k, beside = tables.lists.top_k, num_chunks > 1
+
+        def start(number: int, chunk: TokenChunk) -> Callable[[OutputArgs], None]:
             landed = AreaArgs(base + number % LANDING_SLOTS * slot_bytes, stride)
             parts, arrived = [self._pack(request, tables, chunk, x, landed, wire_bytes)], None
             if routes is not None:
-                _, _, top_k = routes.shape
-                arrived = routes.new_empty(sum(chunk.receives), 3, top_k)
-                parts.append(Part(routes[chunk.listed], arrived.data_ptr(), 12 * top_k))
-            wait = self._network.send(parts, chunk.sends, chunk.receives, num_chunks > 1)
+                width = route_bytes(top_k)
+                arrived = new_on_current_gpu((sum(chunk.receives), width), torch.uint8)
+                listed = routes[chunk.listed.start * width :] if number else routes
+                parts.append(Part(listed, arrived.data_ptr(), width))
+            wait = self._network.send(parts, chunk.sends, chunk.receives, beside)
 
-            def finish() -> None:
+            def finish(output: OutputArgs) -> None:
                 if arrived is not None:
-                    tables.steps.append(node.new_step(arrived, most_rows, tables.segments.num_rows))
+                    sizes = sum(chunk.receives), top_k, most_rows, tables.segments.num_rows
+                    tables.steps.append(node.new_step(*sizes, beside))
                 wait()
                 node.spread(request, tables.steps[number], landed, output, arrived)
 
             return finish
 
-        pipeline(itertools.starmap(start, enumerate(tables.chunks)))
+        started = itertools.starmap(start, enumerate(tables.chunks))
+        finishes = itertools.chain([next(started)], started)
+        return lambda output: pipeline(functools.partial(finish, output) for finish in finishes)
 
     def _pack(
         self,
@@ -250,17 +260,17 @@ class CudaForwarding(CudaCalls[_Tables]):
                 launch_args.plan_args(num_tokens=num_rows),
                 self._native.ForwardingStep.PACK,
                 x.data_ptr(),
-                tables.tokens.data_ptr() + 4 * chunk.listed.start,
+                tables.lists.tokens + 4 * chunk.listed.start,
                 wire.data_ptr(),
                 *self._own_rows(chunk, target, wire_bytes),
             )
-            self._run_local(request, args)
+            self._run_local(request, tables, args)
         return Part(wire, target, wire_bytes, moves_own=False)
 
     def _combine(
         self, request: Request, plan: MessagePlan, tables: _Tables, inputs: CombineInputs
     ) -> Callable[[], Combined]:
-        node, header, top_k = self._node, request.header, tables.terms.shape[1]
+        node, header, top_k = self._node, request.header, tables.lists.top_k
         inputs = CombineInputs(*[None if tensor is None else packed(tensor) for tensor in inputs])
         y = route_values = None
         if inputs.rows is not None:
@@ -288,15 +298,15 @@ class CudaForwarding(CudaCalls[_Tables]):
                         launch_args.plan_args(num_tokens=end - first, top_k=top_k),
                         self._native.ForwardingStep.SUM,
                         rows_at,
-                        tables.terms.data_ptr() + 4 * top_k * first,
+                        tables.lists.terms + 4 * top_k * first,
                         address(y) + row_bytes * first,
                         *self._own_rows(chunk, address(sums), row_bytes),
                         values=returned.data_ptr(),
-                        slots=tables.slots.data_ptr() + 8 * top_k * first,
+                        slots=tables.lists.slots + 4 * top_k * first,
                         route_values=address(route_values) + 4 * plan.top_k * first,
                         values_top_k=0 if route_values is None else plan.top_k,
                     )
-                    self._run_local(request, args)
+                    self._run_local(request, tables, args)
 
             return finish
 
@@ -317,11 +327,11 @@ class CudaForwarding(CudaCalls[_Tables]):
         """Open a call along a saved plan."""
         if (stream := current_stream(self.device)) is not tables.stream:
             steps = (step.memory for step in tables.steps)
-            for tensor in tables.state, tables.tokens, tables.slots, tables.terms, *steps:
+            for tensor in tables.state, tables.lists.memory, *steps:
                 tensor.record_stream(stream)
         frame = Frame(way, tables.number, *tables.cut, row_bytes, extra_bytes)
         self._reserve(tables.chunks, frame)
-        needs = tables.terms.shape[1], _row_type(request)
+        needs = tables.lists.top_k, _row_type(request)
         self._openings.open(request, frame, needs=needs, plan=tables.segments)
         if not self._openings.proceeds(request):
             raise OpeningFailed
@@ -352,9 +362,10 @@ class CudaForwarding(CudaCalls[_Tables]):
         begin = sum(chunk.sends[:own])
         return relayed + sum(chunk.receives[:own]) * row_bytes, begin, begin + chunk.sends[own]
 
-    def _run_local(self, request: Request, args: ForwardingArgs) -> None:
-        node = self._node
-        node.launcher.forwarding(args, node.settings(request).all_blocks, node.raw_stream())
+    def _run_local(self, request: Request, tables: _Tables, args: ForwardingArgs) -> None:
+        node, settings = self._node, self._node.settings(request)
+        blocks = settings.beside_network if len(tables.chunks) > 1 else settings.all_blocks
+        node.launcher.forwarding(args, blocks, node.raw_stream())
 
     # Redundant experts.
 

@@ -16,7 +16,6 @@ from ep_layers.transport.all_to_all.pending import explain_failure
 from ep_layers.transport.base import Options, Request
 from ep_layers.transport.forwarding.base import Forwarding, TokenChunk, pipeline
 from ep_layers.transport.forwarding.intranode_cuda import CudaIntranode
-from ep_layers.transport.forwarding.kernel_planning import load_kernels
 from ep_layers.transport.forwarding.network import NcclNetwork, Network, Part
 from ep_layers.transport.forwarding.opening import Frame, Openings, Stance, Way
 from ep_layers.transport.forwarding.watch import Watch, new_board
@@ -42,7 +41,6 @@ class CudaCalls(Forwarding[TablesT]):
     def __init__(
         self, rendezvous: Rendezvous, device: torch.device, nodes: list[list[int]], timeout: float
     ) -> None:
-        load_kernels(rendezvous, device, timeout)
         super().__init__(rendezvous, device)
         self._place_on(nodes)
         self._has_node = self._holds_node = False  # ever, and still

@@ -57,15 +57,18 @@ class CudaStep(NamedTuple):
     memory: Tensor
     args: PlanArgs
     size: WindowSize
+    is_beside_network: bool  # another chunk's message may run at the same time
 
 
 class LocalSettings(NamedTuple):
-    """For the kernels of one request that are not intranode steps."""
+    """What the kernels of one request share."""
 
     all_blocks: LaunchSettings
+    beside_network: LaunchSettings
     one_block: LaunchSettings
     gathering: LaunchSettings
     totals: int
+    inner: Request  # of its intranode steps
 
 
 class _NodeChannel(Channel):
@@ -136,9 +139,8 @@ class CudaIntranode(LendingTransport):
     ) -> None:
         self._watch, self.place = watch, node.index(rendezvous.group.rank)
         super().__init__(rendezvous, device, gpus, timeout, node)
-        # NCCL's kernels run beside ours, and must fit where ranks share a GPU.
-        self._default_sms, self._max_sms = gpus[self._rank]["link_sms"], max(1, self._max_sms // 2)
-        self._most_waiting_sms = self._max_sms
+        self._default_sms = gpus[self._rank]["link_sms"]
+        self._most_waiting_sms = self._max_sms  # all ranks have come to the opening by then
         self._settings = weakref.WeakKeyDictionary[Request, LocalSettings]()
         self.launcher, native = self._channel.launcher, self._native
         self.num_state_words, self.failed_word = native.state_words(0, 0), native.FAILED_WORD
@@ -217,9 +219,11 @@ class CudaIntranode(LendingTransport):
 
     # The steps.
 
-    def new_step(self, routes: Tensor, max_tokens: int, num_rows: int) -> CudaStep:
-        """Room for the plan of a chunk's routes [M, 3, K]. `max_tokens` bounds M on all ranks."""
-        num_ranks, (num_tokens, _, top_k) = self._num_ranks, routes.shape
+    def new_step(
+        self, num_tokens: int, top_k: int, max_tokens: int, num_rows: int, is_beside_network: bool
+    ) -> CudaStep:
+        """Room for the plan of a chunk of M tokens. `max_tokens` bounds M on all ranks."""
+        num_ranks = self._num_ranks
         size = WindowSize(max_tokens, max_tokens * min(top_k, num_ranks - 1), max_tokens * top_k)
         num_visits = min(num_rows, num_ranks * size.tokens)
         num_routes = min(num_rows, num_ranks * size.routes)
@@ -239,7 +243,7 @@ class CudaIntranode(LendingTransport):
             num_visits=num_visits,
             num_routes=num_routes,
         )
-        return CudaStep(memory, args, size)
+        return CudaStep(memory, args, size, is_beside_network)
 
     def spread(
         self,
@@ -250,35 +254,28 @@ class CudaIntranode(LendingTransport):
         routes: Tensor | None,
     ) -> None:
         """Take the M rows that have landed to their places. With `routes`, it makes the plan."""
-        outer, plan, routing = request.header, step.args, None
+        plan, routing = step.args, None
         if routes is not None:
-            first, field_bytes = routes.data_ptr(), 4 * plan.top_k
             routing = launch_args.routing_args(
-                ids=first,
+                ids=0,
                 ids_are_int64=False,
-                weights=first + 2 * field_bytes,
+                weights=0,
                 tokens_per_expert=plan.state - 16,
                 offsets=plan.state - 8,
-                rows=first + field_bytes,
+                records=routes.data_ptr(),
             )
-        inner = Header(
-            Operation.DISPATCH,
-            hidden=outer.hidden,
-            dtype=outer.dtype,
-            encoding=outer.encoding,
-            num_experts=self._num_ranks,
-            num_tokens=plan.num_tokens,
-            top_k=plan.top_k,
-        )
         x = landed.base + self.place * landed.stride
         args = launch_args.dispatch_args(plan, routing, x, output, staged=landed)
-        self._run(request.with_header(inner), step, args)
+        self._run(request, step, args)
 
     def collect(self, request: Request, step: CudaStep, inputs: CombineInputs) -> Combined:
         """Transport.combine within the node, of packed inputs: sums [M, H] and values [M, K]."""
         (rows, weights, values), plan, outer = inputs, step.args, request.header
-        y = None if rows is None else rows.new_empty(plan.num_tokens, outer.hidden)
-        route_values = None if values is None else values.new_empty(plan.num_tokens, plan.top_k)
+        y = route_values = None
+        if rows is not None:
+            y = new_on_current_gpu((plan.num_tokens, outer.hidden), rows.dtype)
+        if values is not None:
+            route_values = new_on_current_gpu((plan.num_tokens, plan.top_k), values.dtype)
         args = launch_args.combine_args(
             plan=plan,
             rows=address(rows),
@@ -288,8 +285,7 @@ class CudaIntranode(LendingTransport):
             values=address(values),
             route_values=address(route_values),
         )
-        inner = Header(Operation.COMBINE, hidden=outer.hidden, dtype=outer.dtype)
-        self._run(request.with_header(inner), step, args)
+        self._run(request, step, args)
         return Combined(y, route_values)
 
     def skip_step(self, request: Request) -> None:
@@ -303,21 +299,44 @@ class CudaIntranode(LendingTransport):
 
     def settings(self, request: Request) -> LocalSettings:
         if (found := self._settings.get(request)) is None:
-            usual = self._launch_args(request).settings
-            single = usual._replace(num_sms=1)
-            totals = request.stats.address(direction_of(request.header))
-            found = LocalSettings(usual, single, single._replace(header=_GATHERING), totals)
-            self._settings[request] = found
+            outer, beside = request.header, self._launch_args(request).settings
+            inner = Header(
+                hidden=outer.hidden,
+                dtype=outer.dtype,
+                encoding=outer.encoding,
+                num_experts=self._num_ranks,
+            )
+            single = beside._replace(num_sms=1)
+            found = self._settings[request] = LocalSettings(
+                all_blocks=beside._replace(num_sms=self.pick_num_sms(request.options.num_sms)),
+                beside_network=beside,
+                one_block=single,
+                gathering=single._replace(header=_GATHERING),
+                totals=request.stats.address(direction_of(outer)),
+                inner=request.with_header(inner),
+            )
         return found
 
-    def _run(self, inner: Request, step: CudaStep, args: DispatchArgs | CombineArgs) -> None:
-        channel, launch = self._channel, self._prepare(inner, step.size)
+    def _run(self, request: Request, step: CudaStep, args: DispatchArgs | CombineArgs) -> None:
+        """A request's steps share a header, and all go the same way."""
+        channel, local = self._channel, self.settings(request)
+        header = local.inner.header
+        header.operation = Operation.COMBINE if type(args) is CombineArgs else Operation.DISPATCH
+        header.num_tokens, header.top_k = step.args.num_tokens, step.args.top_k
+        usual = self._prepare(local.inner, step.size)
+        blocks = local.beside_network if step.is_beside_network else local.all_blocks
+        settings = LaunchSettings(header.pack(), blocks.num_sms, *usual.settings[2:])
+        launch = LaunchArgs(settings, *usual[1:])
         channel.open(args, launch, self.raw_stream(), True, channel.both_steps)
 
     def _launch_args(self, request: Request, size: WindowSize = _NO_WINDOW) -> LaunchArgs:
+        """It leaves room for the network's kernel, which must fit where ranks share a GPU."""
         launch = super()._launch_args(request, size)
-        timeout = launch.settings.timeout + _WATCH_SECONDS
-        return launch._replace(settings=launch.settings._replace(timeout=timeout))
+        settings = launch.settings._replace(
+            num_sms=min(launch.settings.num_sms, max(1, self._max_sms // 2)),
+            timeout=launch.settings.timeout + _WATCH_SECONDS,
+        )
+        return launch._replace(settings=settings)
 
 
 def _tensors_of(result: object) -> list[Tensor]:

@@ -63,7 +63,7 @@ def bits_of(weights: Tensor) -> Tensor:
     return weights.contiguous().view(torch.int64 if weights.element_size() == 8 else torch.int32)
 
 
-def most_rows(request: Request, cut: Cut, num_nodes: int, shape: torch.Size) -> int:
+def most_rows(request: Request, cut: Cut, num_nodes: int, shape: tuple[int, ...]) -> int:
     """A bound on S, for routes of this shape. Static shapes send every slot to every node."""
     if request.options.static:
         return num_nodes * cut.num_chunks * cut.chunk_tokens

@@ -1,6 +1,7 @@
 """The planning kernels against the planner in PyTorch's operations, on one rank of a group."""
 
 import dataclasses
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +10,8 @@ import ep_layers as ep
 from ep_layers.transport.all_to_all.pending import Pending
 from ep_layers.transport.base import Options, Request
 from ep_layers.transport.forwarding import kernel_planning
-from ep_layers.transport.forwarding.chunks import Cut
-from ep_layers.transport.forwarding.planning import Planner, State
+from ep_layers.transport.forwarding.chunks import Cut, route_bytes
+from ep_layers.transport.forwarding.planning import Placed, Planner, State
 from ep_layers.transport.forwarding.rails import RailMap
 from ep_layers.transport.header import NONE, Header, Operation
 from ep_layers.transport.stats import TransferStats
@@ -73,6 +74,29 @@ def _others_reports(call, generator):
     return torch.cat([reports, rest, sizes], dim=1)
 
 
+def _as_tensors(placed, num_rows, shape):
+    """The kernels' tables in the form that Planner gives them."""
+    torch.cuda.synchronize()
+    lists, top_k = placed.lists, shape[1]
+
+    def table(address, *shape):
+        first = (address - lists.memory.data_ptr()) // 4
+        return lists.memory[first : first + torch.Size(shape).numel()].view(shape)
+
+    records = placed.routes[: num_rows * route_bytes(top_k)].view(num_rows, route_bytes(top_k))
+    rows, bits = records[:, : 8 * top_k].view(torch.int32).chunk(2, dim=1)
+    places = records[:, 8 * top_k : 9 * top_k].view(torch.int8).int()
+    return Placed(
+        table(lists.tokens, num_rows),
+        torch.stack([places, rows, bits], dim=1),
+        table(lists.slots, *shape).long(),
+        table(lists.terms, *shape),
+        placed.counts,
+        placed.offsets,
+        placed.summary and torch.tensor(placed.summary.words),
+    )
+
+
 def _tables(kind, call, device, has_failed=False):
     """All that a planner gives or changes, by name."""
     device, generator = torch.device(device), torch.Generator().manual_seed(0)
@@ -97,8 +121,11 @@ def _tables(kind, call, device, has_failed=False):
     state = State(words, NUM_LEADING, FAILED_WORD)
     placed = planner.place(request, counted, weights.to(device), reports, state)
 
-    num_sent = int(counted.message[:, call.num_experts + 3 :].sum().cpu())  # after the summary
-    num_sent = len(placed.tokens) if call.max_recv_rows else num_sent
+    num_sent = int(counted.message[:, call.num_experts + 3 :].sum())
+    if call.max_recv_rows:
+        num_sent = len(call.nodes) * cut.num_chunks * cut.chunk_tokens
+    if kind is not Planner:
+        placed = _as_tensors(placed, num_sent, ids.shape)
     routes = placed.routes[:num_sent].clone()
     routes[:, 1].masked_fill_(routes[:, 0] == NONE, 0)
     return placed._replace(tokens=placed.tokens[:num_sent], routes=routes)._asdict() | {
@@ -112,20 +139,18 @@ def _tables(kind, call, device, has_failed=False):
 
 
 def check_kernels(call, device):
-    def with_junk(rails, pending):  # so that a gap shows
-        planner = kernel_planning.KernelPlanner(rails, pending)
-        new = planner._new
-        planner._new = lambda shape, dtype: new(shape, dtype).fill_(77)
-        return planner
+    def with_junk(shape, dtype):  # so that a gap shows
+        return torch.full(shape, 77, dtype=dtype, device=device)
 
-    expected, found = _tables(Planner, call, "cpu"), _tables(with_junk, call, device)
+    expected = _tables(Planner, call, "cpu")
+    with mock.patch.object(kernel_planning, "new_on_current_gpu", with_junk):
+        found = _tables(kernel_planning.KernelPlanner, call, device)
     torch.testing.assert_close(
         found, expected, rtol=0, atol=0, check_device=False, msg=lambda text: f"{call}: {text}"
     )
 
 
 def check_small_cases(device):
-    kernel_planning._plan_one_token(torch.device(device))  # as when ranks connect
     call = Call()
     static, tiny = call.but(max_recv_rows=900, alignment=4), call.but(tokens=21, cut=Cut(1, 21))
     for each in (
@@ -137,6 +162,10 @@ def check_small_cases(device):
         tiny.but(bad_rank=4, earlier_error="device"),
         tiny.but(top_k=11, nodes=((0, 1),), rank=1, num_local=130, alignment=8),
         tiny.but(tokens=0),
+        tiny.but(top_k=1),
+        call.but(top_k=300),
+        call.but(cut=Cut(35, 2)),
+        static.but(tokens=0),
     ):
         check_kernels(each, device)
     # After a failed opening, the reports may hold anything.

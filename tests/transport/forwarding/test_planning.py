@@ -1,45 +1,34 @@
-"""The planning kernels on a GPU, and their loading. tests/kernels runs them in the interpreter."""
-
-from unittest import mock
+"""The planning kernels make the same tables as the planner in PyTorch's operations."""
 
 import pytest
 
-import ep_layers as ep
-from ep_layers.transport.forwarding import kernel_planning
-from ep_layers.transport.forwarding.chunks import Cut
-from ep_layers.transport.forwarding.cpu import CpuForwarding
-from tests.backends import on_ranks
-from tests.dispatcher.judging import judge, judge_error
-from tests.reference import Case
+from ep_layers.transport.forwarding.chunks import Cut, route_bytes, top_k_of
 from tests.transport.forwarding.tables import Call, check_kernels, check_small_cases, in_order
-from tests.transport.scenarios import fresh_trip
-from tests.trip import caught
+
+TRAINING = Call(in_order(2, 4), rank=5, num_local=32, tokens=4096, top_k=8, cut=Cut(7, 586))
+WIDE = TRAINING.but(nodes=in_order(130, 2), rank=200, num_local=1, tokens=600, cut=Cut(9, 67))
+CALLS = {
+    "training": TRAINING,
+    "static": TRAINING.but(max_recv_rows=10**5, alignment=128),
+    "many_tokens": TRAINING.but(tokens=20000, top_k=6, cut=Cut(3, 6667), bad_rank=5),
+    "many_experts": TRAINING.but(num_local=2100, tokens=300, cut=Cut(1, 300), alignment=16),
+    "130_nodes": WIDE,
+    "130_nodes_bad_id": WIDE.but(bad_rank=259),
+    "512_ranks": TRAINING.but(nodes=in_order(64, 8), rank=317, num_local=1),
+    "640_ranks_in_nodes_of_128": WIDE.but(nodes=in_order(5, 128), rank=639, max_recv_rows=4000),
+}
 
 
 @pytest.mark.gpu
-def test_the_kernels_make_the_same_tables():
+def test_small_calls_and_failures():
     check_small_cases("cuda:0")
-    call = Call(in_order(2, 4), rank=5, num_local=32, tokens=4096, top_k=8, cut=Cut(7, 586))
-    wide = call.but(nodes=in_order(130, 2), rank=200, num_local=1, tokens=600, cut=Cut(9, 67))
-    for each in call, call.but(max_recv_rows=10**5, alignment=128), wide, wide.but(bad_rank=259):
-        check_kernels(each, "cuda:0")
 
 
-@on_ranks(4, "cpu-2x2")
-def test_kernels_that_one_rank_cannot_load_are_an_error_on_all(env):
-    connect = CpuForwarding.__init__
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CALLS)
+def test_large_calls(name):
+    check_kernels(CALLS[name], "cuda:0")
 
-    def as_on_a_gpu(self, rendezvous, device, nodes, timeout):
-        kernel_planning.load_kernels(rendezvous, device, timeout)
-        connect(self, rendezvous, device, nodes, timeout)
 
-    error = ImportError("No module named 'triton'") if env.rank == 1 else None
-    with (
-        mock.patch.object(CpuForwarding, "__init__", as_on_a_gpu),
-        mock.patch.object(kernel_planning, "_plan_one_token", side_effect=error),
-    ):
-        error = caught(fresh_trip(env, Case()).run)
-        automatic = fresh_trip(env, Case(), transport="auto").run()
-    judge_error(env, error, ep.InvalidInput, "rank 1 cannot load", "No module named 'triton'")
-    assert automatic.dispatcher.transport == "collective"
-    judge(env, automatic)
+def test_a_frame_tells_top_k():
+    assert all(top_k_of(route_bytes(top_k)) == top_k for top_k in range(1, 300))

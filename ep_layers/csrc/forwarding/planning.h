@@ -1,0 +1,62 @@
+// Plans a forwarded dispatch. transport/forwarding/planning.py has the letters, and defines every
+// result.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace pybind11 {
+class module_;
+}
+
+namespace ep::forwarding {
+
+// A RailMap, and the tensors of a Pending.
+struct Group {
+  const int64_t *hops, *places;  // [R]
+  const int64_t* relays;         // [n]
+  int num_ranks, num_nodes, rank, own_hop;
+  bool* is_pending;
+  int64_t* pending_fields;  // [R, 7]
+};
+
+struct Shape {
+  int num_tokens, top_k, num_experts, num_chunks, chunk_tokens, num_sizes;
+  bool is_static;
+};
+
+// What both halves of the planning are given.
+struct Call {
+  Group group;
+  Shape shape;
+  const int64_t* ids;  // [T, K]
+  char* scratch;       // of scratch_bytes, 16-byte aligned. The first half fills it for the second.
+  int64_t* message;    // [n, E + 3 + W]
+};
+
+struct PlaceArgs {
+  const float* weights;    // [T, K]
+  const int64_t* reports;  // [R, E + 3 + W]
+  int64_t report_stride;
+  int alignment, num_slots;
+  bool records;  // Pending.begin_record
+  // Set beforehand if the opening has failed. `reports` may then hold anything, and nothing is
+  // recorded.
+  int* failed;
+  int* segments;  // [E/R, 2]
+  int64_t* counts;
+  int* offsets;
+  int64_t* loads;
+  int64_t* summary;  // pinned; null with static shapes
+  int *tokens, *slots, *terms;
+  int* routes;  // a RouteRecord for each row
+};
+
+int64_t scratch_bytes(const Shape& shape, int num_nodes);
+void count(const Call& call, int64_t max_recv_rows, int device, uintptr_t stream);
+void place(const Call& call, const PlaceArgs& args, int device, uintptr_t stream);
+std::vector<const void*> planning_kernels();
+
+void bind(pybind11::module_& module);
+
+}  // namespace ep::forwarding
