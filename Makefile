@@ -62,7 +62,7 @@ _test:
 endif
 
 # Without a GPU only the install lane needs the extension, so nothing else waits for it.
-INSTALL_TESTS = tests/test_install.py tests/csrc/test_bindings.py
+INSTALL_TESTS = tests/test_install.py tests/csrc/test_bindings.py tests/csrc/test_watchdog.py
 OTHER_LANES = $(INSTALL_TESTS) tests/integrations/torchtitan $(if $(GPU),,tests/integrations/megatron)
 _main: _programs $(if $(GPU),_extension)
 	@"$(PYTHON)" -m pytest -q -n $(WORKERS) --dist worksteal $(OTHER_LANES:%=--ignore %) \

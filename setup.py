@@ -179,7 +179,8 @@ def sources_in(*folders: str) -> list[str]:
 
 EXTENSIONS = []
 if NVCC:
-    SOURCES = sources_in(".", "common", "normal", "low_latency", "experts", "lending", "deep_ep")
+    SOURCES = sources_in(".", "common", "normal", "low_latency", "network")
+    SOURCES += sources_in("experts", "lending", "deep_ep")
     EXTENSIONS.append(Extension("ep_layers._C", SOURCES))
 if NVCC and NVSHMEM:
     EXTENSIONS.append(Extension("ep_layers._nvshmem", sources_in("nvshmem"), optional=True))

@@ -136,11 +136,6 @@ def set_timeout(backend_options: Any, seconds: float) -> None:
     backend_options._timeout = timedelta(seconds=seconds)
 
 
-def nccl_communicator(backend: Any) -> int:
-    """The address of a ProcessGroupNCCL's ncclComm_t on the current device."""
-    return backend._comm_ptr()
-
-
 def new_gloo(
     store: dist.Store, rank: int, size: int, places: Sequence[Mapping[str, str]], seconds: float
 ) -> dist.ProcessGroupGloo:

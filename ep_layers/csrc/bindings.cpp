@@ -1,6 +1,8 @@
 // The extension takes addresses, sizes and streams, and includes no PyTorch header. Python checks
 // every tensor before the call. Structs arrive as the named tuples of kernels/launch_args.py, since
 // tuples cost the host least. _C.pyi describes the module to type checkers.
+#include "network/bindings.h"
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -390,7 +392,6 @@ void bind_arguments(py::module_& m) {
 void bind_launcher(py::module_& m) {
   py::class_<Launcher>(m, "Launcher")
       .def(py::init<bool, int, Address, int, int, Address, int64_t, Address>())
-      .def("use_kernels", &Launcher::use_kernels)
       .def("set_window", &Launcher::set_window, WithoutGil())
       .def("dispatch", dispatch, WithoutGil())
       .def("combine", combine, WithoutGil())
@@ -463,6 +464,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("cast_matrices", ep::cast_matrices, ep::WithoutGil());
   m.def("find_origins", ep::find_origins, ep::WithoutGil());
   ep::deep_ep::bind(m);
+  ep::network::bind(m);
   ep::bind_mapping(m);
   ep::bind_arguments(m);
   ep::bind_launcher(m);

@@ -92,14 +92,4 @@ const void* combine_weight_grad_kernel(DType dtype);
 const void* leave_kernel();  // takes a Channel
 const void* meet_kernel();   // takes a Channel
 
-// One build of the low-latency kernels, and the launch function of the runtime that holds them.
-struct PushKernels {
-  const void* (*dispatch)(DType dtype, bool casts);
-  const void* (*combine)(DType dtype);
-  const void* (*leave)();
-  cudaError_t (*launch)(const cudaLaunchConfig_t* config, const void* kernel, void** args);
-};
-constexpr PushKernels kPushKernels = {push_dispatch_kernel, push_combine_kernel, leave_kernel,
-                                      cudaLaunchKernelExC};
-
 }  // namespace ep

@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "common/clock.h"
-#include "common/reach.cuh"
 #include "host.h"
 
 namespace ep {
@@ -31,15 +30,14 @@ cudaLaunchAttribute in_pairs() {
 
 void launch_kernel(const void* kernel, int blocks, int threads, size_t shared_bytes,
                    cudaStream_t stream, void* args,
-                   std::initializer_list<cudaLaunchAttribute> attributes = {},
-                   decltype(PushKernels::launch) launch = cudaLaunchKernelExC) {
+                   std::initializer_list<cudaLaunchAttribute> attributes = {}) {
   const cudaLaunchConfig_t config = {dim3(blocks),
                                      dim3(threads),
                                      shared_bytes,
                                      stream,
                                      const_cast<cudaLaunchAttribute*>(attributes.begin()),
                                      static_cast<unsigned>(attributes.size())};
-  check(launch(&config, kernel, &args), "kernel launch");
+  check(cudaLaunchKernelExC(&config, kernel, &args), "kernel launch");
   ++num_launches_of_process;
 }
 
@@ -51,17 +49,6 @@ std::optional<unsigned long long> capture_of(cudaStream_t stream) {
   unsigned long long id;
   check(cudaStreamGetCaptureInfo(stream, &status, &id), "asking about a capture");
   return status == cudaStreamCaptureStatusActive ? std::optional(id) : std::nullopt;
-}
-
-// The last operation whose rows have come from `rank`.
-uint64_t last_sent(const Control& control, int rank, bool across_nodes) {
-  if (!across_nodes) return control.data_flags[rank];
-  uint64_t last = 0;
-  for (int first = 1; first <= kNumSlots; ++first) {
-    const uint64_t rounds = control.arrivals[first % kNumSlots][rank] / kWholeSignal;
-    if (rounds > 0) last = std::max(last, first + (rounds - 1) * kNumSlots);
-  }
-  return last;
 }
 
 bool contains(const RankSet& set, int rank) { return set.words[rank / 32] >> rank % 32 & 1; }
@@ -174,11 +161,6 @@ Launcher::~Launcher() {
   }
 }
 
-void Launcher::use_kernels(uintptr_t address) {
-  pushes_ = *reinterpret_cast<const PushKernels*>(address);
-  across_nodes_ = true;
-}
-
 void Launcher::set_window(uintptr_t address, int64_t bytes) {
   DeviceGuard guard(device_);
   join();
@@ -241,7 +223,7 @@ void Launcher::launch(const void* kernel, const Settings& settings, uintptr_t ca
   const auto launch_on = [&](cudaStream_t stream,
                              std::initializer_list<cudaLaunchAttribute> attributes) {
     launch_kernel(kernel, num_blocks, kNumThreads, op.channel.buffer_bytes * kNumWarps, stream,
-                  args, attributes, pushes_.launch);
+                  args, attributes);
   };
   const auto origin = reinterpret_cast<cudaStream_t>(caller);
   const auto capture = capture_of(origin);
@@ -295,7 +277,7 @@ void Launcher::dispatch(Settings settings, uintptr_t caller, DispatchArgs args) 
   settings.leads = args.landed != nullptr;
   settings.num_spare_blocks = std::max(args.planning_sms - settings.num_sms, 0);
   const bool in_bulk = buffer_bytes_for(settings, header) > 0;
-  launch(low_latency_ ? pushes_.dispatch(dtype, casts) : dispatch_kernel(dtype, casts, in_bulk),
+  launch(low_latency_ ? push_dispatch_kernel(dtype, casts) : dispatch_kernel(dtype, casts, in_bulk),
          settings, caller, args.op, &args);
 }
 
@@ -303,7 +285,7 @@ void Launcher::combine(Settings settings, uintptr_t caller, CombineArgs args) {
   const auto dtype = static_cast<DType>(args.op.header.dtype);
   settings.follows = args.finished != nullptr;
   const bool in_bulk = buffer_bytes_for(settings, args.op.header) > 0;
-  const void* kernel = low_latency_ ? pushes_.combine(dtype) : combine_kernel(dtype, in_bulk);
+  const void* kernel = low_latency_ ? push_combine_kernel(dtype) : combine_kernel(dtype, in_bulk);
   if (settings.follows && args.summing_sms > settings.num_sms) {
     args.op.steps = kSend;
     launch(kernel, settings, caller, args.op, &args);
@@ -341,7 +323,7 @@ void Launcher::abort() { __atomic_store_n(&channel_.mailbox->host_abort, 1, __AT
 void Launcher::leave() {
   DeviceGuard guard(device_);
   join();
-  launch_kernel(pushes_.leave(), 1, 32, 0, stream_, &channel_, {}, pushes_.launch);
+  launch_kernel(leave_kernel(), 1, 32, 0, stream_, &channel_);
 }
 
 bool Launcher::is_idle() const {
@@ -419,7 +401,7 @@ Absence Launcher::read_traces(double seconds) {
   };
   absence.operation = operation_of(absence.sequence, channel_.rank);
   for (int r = 0; r < channel_.num_ranks; ++r) {
-    const uint64_t sent = last_sent(*copy, r, across_nodes_);
+    const uint64_t sent = copy->data_flags[r];
     const uint64_t opened = low_latency_ ? sent : copy->header_flags[r];
     const MissingRanks& abort_flag = copy->abort_flags[r];
     absence.traces.push_back({opened, operation_of(opened, r), sent,

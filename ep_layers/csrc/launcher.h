@@ -72,8 +72,6 @@ class Launcher {
   Launcher(const Launcher&) = delete;
 
   void set_window(uintptr_t address, int64_t bytes);
-  // Low-latency mode across nodes: takes the address of the second extension's PushKernels.
-  void use_kernels(uintptr_t address);
 
   // These run after the work queued on the `caller` stream: on that stream if they are blocking
   // or in low-latency mode, and otherwise on the group's. They fill in the arguments' channel.
@@ -112,14 +110,13 @@ class Launcher {
   void move_to(cudaStream_t stream);
   void wait(cudaStream_t stream, cudaStream_t other);
 
-  bool low_latency_, across_nodes_ = false, was_captured_ = false, is_end_marked_ = true;
+  bool low_latency_, was_captured_ = false, is_end_marked_ = true;
   int device_, buffer_bytes_, priority_;
   uint64_t num_launches_ = 0;
   cudaStream_t stream_, last_stream_, last_captured_stream_ = nullptr;
   cudaEvent_t ready_, last_eager_;
   std::optional<unsigned long long> last_capture_;
   Channel channel_;
-  PushKernels pushes_ = kPushKernels;
 };
 
 }  // namespace ep

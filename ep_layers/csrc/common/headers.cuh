@@ -30,7 +30,7 @@ __device__ inline uint4 header_word_on_plan(const Operation& op) {
 }
 
 __device__ inline Header* header_for(const Channel& channel, int target, uint64_t sequence) {
-  return &control_for(channel, target)->headers[sequence % kNumSlots][part_for(channel, target)];
+  return &channel.control(target)->headers[sequence % kNumSlots][channel.rank];
 }
 
 // For one warp.

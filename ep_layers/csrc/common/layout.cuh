@@ -129,13 +129,6 @@ struct WindowTable {
   int64_t bytes;  // kernels read both from here, so that captured graphs survive growth
 };
 
-// How this rank reaches another one, in a group that spans nodes. See common/reach.cuh.
-struct alignas(16) Peer {
-  int64_t offset;
-  int pe;  // its number in NVSHMEM
-  int is_far;
-};
-
 // One per rank, mapped by every rank. It never moves.
 struct Control {
   static constexpr int kHistogramSize = 1 << 18;
@@ -146,7 +139,6 @@ struct Control {
   uint64_t second_flags[kMaxRanks];             // of a dispatch's second launch
   uint64_t meeting_flags[kMaxRanks];            // see normal/meet.cu
   uint64_t group_flags[kNumGroups][kMaxRanks];  // parts of what data_flags publishes
-  uint64_t arrivals[kNumSlots][kMaxRanks];      // across nodes, in place of data_flags
   MissingRanks abort_flags[kMaxRanks];
   Header headers[kNumSlots][kMaxRanks];  // by sequence number
 
@@ -161,7 +153,6 @@ struct Control {
   uint32_t is_half_done;  // the last operation's second launch is still to come
   WindowTable window;
   Progress progress;
-  Peer peers[kMaxRanks];
   Source sources[kMaxRanks];      // by turn
   int first_row[kMaxExperts];     // where this rank's routes to each expert start on its rank
   int histogram[kHistogramSize];  // the counting sort's [bin][chunk]
@@ -192,7 +183,7 @@ struct Counters {
   int64_t busy_ns;        // kernels ran
   int64_t wait_ns;        // of that, other ranks' flags were awaited with this rank's part sent
   int64_t link_bytes;     // rows of this rank's tokens, to or from other ranks
-  int64_t network_bytes;  // all that was put to far ranks, whose rows link_bytes leaves out
+  int64_t network_bytes;  // all that was sent to other nodes
 };
 
 struct Channel {

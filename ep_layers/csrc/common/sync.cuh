@@ -5,9 +5,10 @@
 #include "layout.cuh"
 #include "ptx.cuh"
 #include "rank_set.cuh"
-#include "reach.cuh"
 
 namespace ep {
+
+using FlagArray = uint64_t (Control::*)[kMaxRanks];
 
 // For one warp: publishes its writes, to other ranks too if `system`, and counts its tasks as done.
 // True in the one warp that reaches `total`, which has then acquired the writes of all the others.
@@ -91,30 +92,13 @@ __device__ inline int items_per_task(int64_t num_items, int most, int num_blocks
   return max(1, static_cast<int>(min(share, static_cast<int64_t>(most))));
 }
 
-// For one warp: tells every near rank, this one too, that all that the warp has written or acquired
+// For one warp: tells every rank, this one too, that all that the warp has written or acquired
 // is ready. The flag lies in the reader's memory and has this one writer.
 __device__ inline void signal_all(const Channel& channel, FlagArray flags, uint64_t sequence) {
   __syncwarp();
 #pragma unroll 1
   for (int r = lane_idx(); r < channel.num_ranks; r += 32) {
-    if (is_far(channel, r)) continue;
-    store_release_system(flags_in(control_for(channel, r), flags, sequence) + channel.rank,
-                         flag_value(sequence));
-  }
-}
-
-// For one warp: sends the send buffer's abort flags on. A rank that has set one itself may be gone,
-// and NVSHMEM takes a put that cannot be delivered for a fatal error.
-__device__ inline void put_abort_flags(const Channel& channel, uint64_t sequence) {
-  Control* own = channel.own();
-  MissingRanks& target = own->abort_flags[channel.rank];
-  fence_system();
-  for (int r = 0; r < channel.num_ranks; ++r) {
-    if (!is_far(channel, r)) continue;
-    if (__any_sync(kAllLanes, load_relaxed_system(&own->abort_flags[r].from_sequence) != 0))
-      continue;
-    put_with_signal(&target.missing, &control_for(channel, r)->abort_flags[r].missing,
-                    sizeof(RankSet), &target.from_sequence, sequence, own->peers[r].pe);
+    store_release_system(channel.control(r)->*flags + channel.rank, sequence);
   }
 }
 
@@ -137,10 +121,9 @@ __device__ inline void give_up(const Channel& channel, uint64_t sequence, const 
   if (!__shfl_sync(kAllLanes, first, 0)) return;
 #pragma unroll 1
   for (int r = lane_idx(); r < channel.num_ranks; r += 32) {
-    post(&control_for(channel, r)->abort_flags[part_for(channel, r)], sequence, missing);
+    post(&channel.control(r)->abort_flags[channel.rank], sequence, missing);
   }
   __syncwarp();
-  if constexpr (kAcrossNodes) put_abort_flags(channel, sequence);
 }
 
 // For the whole block, where NCCL has brought the operation's input. The host aborts that only
@@ -186,7 +169,7 @@ __device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uin
       bool late = false, ended = false;
       if (r < channel.num_ranks) {
         const uint64_t from = load_relaxed_system(&own->abort_flags[r].from_sequence);
-        late = is_behind(load_acquire_system(flags_in(own, flags, sequence) + r), sequence);
+        late = load_acquire_system(own->*flags + r) < sequence;
         ended = from != 0 && from <= sequence;
       }
       missing.words[w] = __ballot_sync(kAllLanes, late);
@@ -199,11 +182,9 @@ __device__ inline bool wait_for_all(const Channel& channel, FlagArray flags, uin
     __syncwarp();
     if (aborter >= 0) {
       load_acquire_system(&own->abort_flags[aborter].from_sequence);
-      if constexpr (kAcrossNodes) acquire_puts(&own->abort_flags[aborter].from_sequence, 1);
       missing = own->abort_flags[aborter].missing;
     } else if (!any_missing) {
       if (counts && polls > 0) add_to_counter(channel, &Counters::wait_ns, now_ns() - sent_at);
-      if constexpr (kAcrossNodes) acquire_puts(flags_in(own, flags, sequence), channel.num_ranks);
       return true;
     } else if (polls < kEagerPolls) {
       ++polls;

@@ -12,7 +12,6 @@
 #include "../common/results.cuh"
 #include "../common/sum_rows.cuh"
 #include "../kernels.cuh"
-#include "../nvshmem/puts.cuh"
 #include "exchange.cuh"
 #include "sums.cuh"
 
@@ -23,34 +22,12 @@ __device__ bool has_plain_shape(const Operation& op) {
   return op.header.row_bytes() % 16 == 0 && op.plan.top_k <= 32;
 }
 
-// A put cannot scatter, so across nodes each sender has an array of its own, with zero bits for the
-// routes that went elsewhere.
-__device__ int64_t values_stride(const Operation& op) {
-  return kAcrossNodes ? op.header.slot_tokens * op.plan.top_k : 0;
+__device__ float* values_on(const Operation& op, const Slot& slot, int rank) {
+  return reinterpret_cast<float*>(slot.on(rank) + op.header.lists_offset);
 }
 
-__device__ float* values_on(const Operation& op, const Slot& slot, int rank, int part) {
-  return reinterpret_cast<float*>(slot.on(rank) + op.header.lists_offset) +
-         part * values_stride(op);
-}
-
-// For the whole grid: collect_values, across nodes.
-__device__ inline void merge_values(const CombineArgs& args, const Slot& slot) {
-  const Operation& op = args.op;
-  for (int id = grid_thread(); id < op.plan.num_tokens * op.plan.top_k; id += grid_threads()) {
-    uint32_t bits = 0;
-    for (int sender = 0; sender < op.channel.num_ranks; ++sender) {
-      bits |= __float_as_uint(__ldcg(values_on(op, slot, op.channel.rank, sender) + id));
-    }
-    args.route_values[id] = __uint_as_float(bits);
-  }
-}
-
-// Whether a term is a row that another rank wrote here directly.
-__device__ bool came_by_link(const Operation& op, int term) {
-  return term <= kFirstSlot &&
-         !is_far(op.channel, (kFirstSlot - term) / static_cast<int>(op.header.slot_tokens));
-}
+// Whether a term is a row that another rank wrote here.
+__device__ bool came_by_link(int term) { return term <= kFirstSlot; }
 
 __device__ Term weighted_row(const CombineArgs& args, int row) {
   if (row < 0) return {};
@@ -65,8 +42,7 @@ __device__ int remote_visit(const Channel& channel, int i) {
 
 __device__ char* place_at_source(const Operation& op, const Slot& slot, int index) {
   const VisitIndex visit(op.channel, index);
-  const int row =
-      part_for(op.channel, visit.rank) * static_cast<int>(op.header.slot_tokens) + visit.token;
+  const int row = op.channel.rank * static_cast<int>(op.header.slot_tokens) + visit.token;
   return slot.on(visit.rank) + row * op.header.row_bytes();
 }
 
@@ -142,10 +118,10 @@ __device__ void send(const CombineArgs& args, const Slot& slot, int share, int n
 #pragma unroll 1
     for (int i = share * kNumThreads + threadIdx.x; i < (num_remote + num_tokens) * plan.top_k;
          i += grid_threads()) {
-      if (const int row = plan.route_rows[i]; row >= 0 || kAcrossNodes) {
+      if (const int row = plan.route_rows[i]; row >= 0) {
         const VisitIndex visit(channel, i / plan.top_k);
-        float* values = values_on(op, slot, visit.rank, part_for(channel, visit.rank));
-        values[visit.token * plan.top_k + i % plan.top_k] = row >= 0 ? args.values[row] : 0.f;
+        values_on(op, slot, visit.rank)[visit.token * plan.top_k + i % plan.top_k] =
+            args.values[row];
       }
     }
   }
@@ -175,24 +151,6 @@ __device__ void send(const CombineArgs& args, const Slot& slot, int share, int n
     }
     if (!summer.is_empty(sum)) summer.sum_by_vectors(sum);
   }
-}
-
-__device__ inline void put(const CombineArgs& args, const Slot& slot, int num_tokens) {
-  const Operation& op = args.op;
-  const int num_ranks = op.channel.num_ranks, top_k = op.plan.top_k;
-  if (!slot.is_usable(op.header)) num_tokens = 0;
-  Shipment shipment = {op.header.row_bytes() ? num_tokens : 0, op.header.row_bytes()};
-  if (args.has_values) {
-    constexpr int64_t kBytes = sizeof(float);
-    shipment.lists[0] = {op.header.lists_offset, values_stride(op) * kBytes,
-                         num_tokens * top_k * kBytes};
-  }
-  put_send_buffer(op, slot, shipment, [&](int rank, int token) {
-    const int visit = token * num_ranks + turn_of(rank, op.channel.rank, num_ranks);
-    bool found = false;
-    for (int k = 0; k < top_k; ++k) found |= op.plan.route_rows[visit * top_k + k] >= 0;
-    return found;
-  });
 }
 
 // The receiving half's item: a short part of one of this rank's tokens. A lane has one of its
@@ -274,7 +232,7 @@ __device__ void receive(const CombineArgs& args, const Slot& slot, Verdict verdi
       if (item < num_warps() && !is_agreed()) return fill_with_nan(args);
       if (item >= parts.count()) break;
       sum.store(args.y + int64_t{part.token} * row_bytes);
-      if (part.begin == 0) count_rows(op.channel, came_by_link(op, part.term), row_bytes);
+      if (part.begin == 0) count_rows(op.channel, came_by_link(part.term), row_bytes);
       if ((item += num_warps()) >= parts.count()) break;
       part = next;
       part.mine = parts.term_of(part);
@@ -287,13 +245,11 @@ __device__ void receive(const CombineArgs& args, const Slot& slot, Verdict verdi
       const int* terms = plan.terms + token * plan.top_k;
       summer.sum_by_vectors({args.y + token * row_bytes, terms, plan.top_k});
       for (int k = lane_idx(); k - lane_idx() < plan.top_k; k += 32) {
-        count_rows(op.channel, k < plan.top_k && came_by_link(op, terms[k]), row_bytes);
+        count_rows(op.channel, k < plan.top_k && came_by_link(terms[k]), row_bytes);
       }
     }
   }
-  if (!args.has_values) return;
-  if constexpr (kAcrossNodes) return merge_values(args, slot);
-  collect_values(args, values_on(op, slot, op.channel.rank, 0));
+  if (args.has_values) collect_values(args, values_on(op, slot, op.channel.rank));
 }
 
 template <typename T>
@@ -309,7 +265,6 @@ __global__ __launch_bounds__(kNumThreads,
       [&](const Slot& slot, int share) {
         send<T>(args, slot, share, num_visits / op.channel.num_ranks, buffer);
       },
-      [&](const Slot& slot) { put(args, slot, num_visits / op.channel.num_ranks); },
       [&](const Slot& slot) { return find_first_part(args, slot, num_visits); },
       [&](const Slot& slot, Verdict verdict, const TokenPart& first) {
         receive<T>(args, slot, verdict, num_visits, first, buffer);

@@ -13,7 +13,6 @@
 #include "../common/pieces.cuh"
 #include "../common/results.cuh"
 #include "../kernels.cuh"
-#include "../nvshmem/puts.cuh"
 #include "routes.cuh"
 
 namespace ep {
@@ -51,7 +50,7 @@ __device__ bool sends_rows(const DispatchArgs& args, const Slot& slot) {
 // With K over 32, a receiver would pull a row more than once.
 __device__ bool is_staged(const Plan& plan, int num_tokens, int wire_bytes) {
   constexpr int64_t kLeastBytes = 64 * 1024;
-  return !kAcrossNodes && plan.top_k <= 32 && int64_t{num_tokens} * wire_bytes >= kLeastBytes;
+  return plan.top_k <= 32 && int64_t{num_tokens} * wire_bytes >= kLeastBytes;
 }
 
 template <typename T>
@@ -92,7 +91,7 @@ __device__ void send(const DispatchArgs& args, const Slot& slot, int share, int*
       for (int next = 32;; next += 32) {
         const int target = target_of(args, route);
         const bool is_first = is_first_to(target, seen, op.plan.top_k > 32, channel.num_ranks);
-        const int64_t row = part_for(channel, target) * slot_tokens + token;
+        const int64_t row = channel.rank * slot_tokens + token;
         char* place = slot.on(target) + row * wire_bytes;
 #pragma unroll 1
         for (uint32_t lanes = __ballot_sync(kAllLanes, is_first && !stages); lanes;
@@ -100,32 +99,12 @@ __device__ void send(const DispatchArgs& args, const Slot& slot, int share, int*
           piece.store_wire(broadcast(place, __ffs(lanes) - 1));
         }
         if (item == token * per_row) {
-          count_rows(channel, is_first && target != channel.rank && !is_far(channel, target),
-                     wire_bytes);
+          count_rows(channel, is_first && target != channel.rank, wire_bytes);
         }
         if (next >= op.plan.top_k) break;
         route = load_route(args, token, next + lane_idx());
       }
     }
-  });
-}
-
-__device__ inline void put(const DispatchArgs& args, const Slot& slot) {
-  const Operation& op = args.op;
-  Shipment shipment = {sends_rows(args, slot) ? op.plan.num_tokens : 0, op.header.wire_bytes()};
-  if (args.makes_plan && slot.is_usable(op.header)) {
-    const int64_t token_bytes = op.plan.top_k * sizeof(PushedRoute), int_bytes = sizeof(int);
-    const int64_t stride = op.header.slot_tokens * token_bytes;
-    shipment.lists[0] = {op.header.lists_offset, stride, op.plan.num_tokens * token_bytes};
-    shipment.lists[1] = {op.header.lists_offset + op.channel.num_ranks * stride,
-                         kMaxPushedExperts * int_bytes, op.header.num_experts * int_bytes};
-  }
-  put_send_buffer(op, slot, shipment, [&](int rank, int token) {
-    bool found = false;
-    for (int k = 0; k < op.plan.top_k; ++k) {
-      found |= target_of(args, load_route(args, token, k)) == rank;
-    }
-    return found;
   });
 }
 
@@ -152,8 +131,7 @@ __device__ inline bool lay_out(const DispatchArgs& args, const Slot& slot, const
   return false;
 }
 
-template <typename T>
-constexpr int kPlacedLaneBytes = std::is_void_v<T> ? 112 : 112;
+constexpr int kPlacedLaneBytes = 112;
 
 // The receiving half's item: the same piece of the rows of a batch of visits.
 struct Item {
@@ -167,8 +145,8 @@ template <typename T>
 __device__ Item find_item(const DispatchArgs& args, const Slot& slot, uint32_t number) {
   const Operation& op = args.op;
   uint32_t per_row;
-  with_piece<T, kPlacedLaneBytes<T>, false>(op.header,
-                                            [&](auto piece) { per_row = piece.pieces_per_row(); });
+  with_piece<T, kPlacedLaneBytes, false>(op.header,
+                                         [&](auto piece) { per_row = piece.pieces_per_row(); });
   const uint32_t most = num_warps(), top_k = op.plan.top_k;
   const uint32_t num_visits = op.plan.num_tokens * op.channel.num_ranks;
   const uint32_t num_parts = per_row + (num_visits * (per_row + 1) <= most);
@@ -195,7 +173,7 @@ __device__ void place_rows(const DispatchArgs& args, const Slot& slot, const Row
   const bool staged = is_staged(op.plan, layout.num_tokens(visit.rank), wire_bytes);
   const int in_slot = visit.rank * static_cast<int>(op.header.slot_tokens) + visit.token;
   const char* wire = slot.on(staged ? visit.rank : op.channel.rank) + int64_t{in_slot} * wire_bytes;
-  with_piece<T, kPlacedLaneBytes<T>, false>(op.header, [&](auto piece) {
+  with_piece<T, kPlacedLaneBytes, false>(op.header, [&](auto piece) {
     if (item.part >= piece.pieces_per_row()) return;
     int loaded = -1;
 #pragma unroll 1
@@ -244,7 +222,6 @@ __global__ __launch_bounds__(kNumThreads,
   follow_previous_kernel();
   exchange(
       args.op, [&](const Slot& slot, int share) { send<T>(args, slot, share, shared); },
-      [&](const Slot& slot) { put(args, slot); },
       [&](const Slot& slot) {
         if (!(args.op.steps & kReceive) || !slot.is_usable(args.op.header)) return Item{};
         Item item = find_item<T>(args, slot, first_item(blockIdx.x));

@@ -13,23 +13,20 @@ namespace ep {
 
 // One operation's slot of the windows. Rows come first, as [R][slot_tokens], by sender. At
 // Header::lists_offset, dispatch has PushedRoute[R][slot_tokens · K] and then each sender's routes
-// per expert, int[R][kMaxPushedExperts]. Combine has float[slot_tokens · K], the routes' values,
-// and across nodes one such array for each sender.
+// per expert, int[R][kMaxPushedExperts]. Combine has float[slot_tokens · K], the routes' values.
 struct Slot {
-  const Channel* channel;
   uint64_t sequence;
   char* base;
   int64_t window_bytes;
 
   Slot() = default;
-  __device__ Slot(const Channel& channel, uint64_t sequence, WindowTable window)
-      : channel(&channel),
-        sequence(sequence),
+  __device__ Slot(uint64_t sequence, WindowTable window)
+      : sequence(sequence),
         base(window.base +
              sequence % kNumSlots * (static_cast<uint64_t>(window.bytes) / kNumSlots)),
         window_bytes(window.bytes) {}
 
-  __device__ char* on(int rank) const { return block_for(*channel, base, window_bytes, rank); }
+  __device__ char* on(int rank) const { return base + rank * window_bytes; }
   // Whether this rank may use it: its call is well-formed, and the window is large enough.
   __device__ bool is_usable(const Header& header) const {
     return !header.refusal && header.window_bytes <= window_bytes;
@@ -78,7 +75,7 @@ struct Opened {
 // For one warp: a look at the flags, in far fewer instructions than wait_for_all's. Returns the
 // ranks that are late, or all where a rank has given up or the warp has too few lanes.
 __device__ inline uint32_t find_late_ranks(const Channel& channel, uint64_t sequence) {
-  if (kAcrossNodes || channel.num_ranks > 32) return kAllLanes;
+  if (channel.num_ranks > 32) return kAllLanes;
   const Control* own = channel.own();
   const int rank = min(lane_idx(), channel.num_ranks - 1);
   const uint64_t from = load_relaxed_system(&own->abort_flags[rank].from_sequence);
@@ -90,7 +87,7 @@ __device__ inline uint32_t find_late_ranks(const Channel& channel, uint64_t sequ
 // For one warp: wait_for_all, after some such looks.
 __device__ inline bool wait_for_flags(const Channel& channel, uint64_t sequence) {
   constexpr int kLooks = 32;
-  if (!kAcrossNodes && channel.num_ranks <= 32) {
+  if (channel.num_ranks <= 32) {
     uint32_t late = kAllLanes;
     int64_t sent_at;
     int looks = 0;
@@ -152,29 +149,27 @@ __device__ inline void close_send(const Channel& channel, uint64_t sequence) {
   Progress& progress = own->progress;
   if (atomicAdd(&progress.num_exited, 1u) != gridDim.x - 1) return;
   progress.send.next = progress.send.done = progress.num_exited = 0;
-  if constexpr (kAcrossNodes) progress.lists.next = 0;
   own->sequence = sequence;
 }
 
 // For the whole block: runs the halves named by op.steps.
 //
 // The sending half is cut into one send(slot, share) per block. In a launch that goes on to wait,
-// blocks take shares from a counter, so that none waits while a share is left. Across nodes,
-// put(slot) follows. prepare(slot) is the part of the receiving half that needs nothing from other
+// blocks take shares from a counter, so that none waits while a share is left.
+// prepare(slot) is the part of the receiving half that needs nothing from other
 // ranks, and passes the time of the flags' fences. receive(slot, verdict, prepared) is called once
 // every rank's flag is in, with kProceed, and is left to compare the headers; or with why it
 // cannot.
-template <typename Send, typename Put, typename Prepare, typename Receive>
-__device__ void exchange(const Operation& op, Send send, Put put, Prepare prepare,
-                         Receive receive) {
+template <typename Send, typename Prepare, typename Receive>
+__device__ void exchange(const Operation& op, Send send, Prepare prepare, Receive receive) {
   __shared__ Opened opened;
   const Channel& channel = op.channel;
   const bool sends = op.steps & kSend, receives = op.steps & kReceive;
-  const bool by_counter = sends && (kAcrossNodes || receives);
+  const bool by_counter = sends && receives;
   if (!receives) allow_next_kernel();
   start_clock(op);
   open_operation(op, by_counter, opened);
-  const Slot slot = {channel, opened.sequence, opened.window};
+  const Slot slot = {opened.sequence, opened.window};
   decltype(prepare(slot)) prepared;
   for (uint32_t share = sends ? opened.share : gridDim.x;;) {
     const bool has_share = share < gridDim.x;
@@ -192,9 +187,6 @@ __device__ void exchange(const Operation& op, Send send, Put put, Prepare prepar
     if (!has_share || !by_counter) break;
     __syncthreads();
     if ((share = opened.share) >= gridDim.x) break;
-  }
-  if constexpr (kAcrossNodes) {
-    if (sends) put(slot);
   }
   if (by_counter && threadIdx.x == 32 * kCounterWarp) close_send(channel, slot.sequence);
   if (receives) {

@@ -44,7 +44,7 @@ __device__ inline void push_routes(const DispatchArgs& args, const Slot& slot, i
   const int num_routes = op.header.refusal ? 0 : op.plan.num_tokens * op.plan.top_k;
   const uint32_t num_local = op.plan.num_local_experts;
   const bool usable = slot.is_usable(op.header);
-  PushedRoute* routes = pushed_routes(op, slot.on(target), part_for(op.channel, target));
+  PushedRoute* routes = pushed_routes(op, slot.on(target), op.channel.rank);
   LoadedId next_ids[kUnroll];
   float next_weights[kUnroll];
   const auto load = [&](int first) {
@@ -97,7 +97,7 @@ __device__ inline void push_routes(const DispatchArgs& args, const Slot& slot, i
       if (usable && route < num_routes) routes[route] = {experts[u], place, weights[u]};
     }
   }
-  int* pushed = pushed_counts(op, slot.on(target), part_for(op.channel, target));
+  int* pushed = pushed_counts(op, slot.on(target), op.channel.rank);
   int most = 0;
 #pragma unroll 4
   for (int expert = lane; expert < num_experts; expert += 32) {

@@ -1,4 +1,4 @@
-"""Connects and frees a Communicator's gloo and NCCL backends, with a deadline on both.
+"""Connects and frees a transport's gloo and NCCL backends, with a deadline on both.
 
 Either library may block for good on a silent store or a dead peer. So they run on a thread, with a
 store in this process's memory, whose keys the ranks pass on in the exchanges of a Rendezvous.
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ep_layers import _torch_internals as internals
+from ep_layers import kernels
 from ep_layers.transport.all_to_all import address
 from ep_layers.transport.group import shutdown
 from ep_layers.transport.group.rendezvous import Rendezvous
@@ -32,8 +33,7 @@ _WATCHDOG_MARGIN = 60.0
 class Backends:
     def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
         self.gloo: Any = None
-        self.nccl: Any = None
-        self.nccl_address = 0  # of its ncclComm_t
+        self.nccl: Any = None  # PyTorch's backend, or the extension's Rail
         self._rendezvous, self._timeout = rendezvous, timeout
         self._worker = Worker()
         self._num_devices = 0
@@ -53,38 +53,31 @@ class Backends:
         )
         self._connect("gloo", connect, list(range(group.size)), seconds, fix)
 
-    def connect_nccl(self, device: torch.device, members: list[int], max_sms: int | None) -> None:
-        group, stream = self._rendezvous.group, torch.cuda.current_stream(device)
+    def connect_nccl(self, device: torch.device) -> None:
+        group = self._rendezvous.group
         settings: Any = dist.ProcessGroupNCCL.Options()
         settings.is_high_priority_stream = True
         internals.set_timeout(settings, max(self._timeout, group.timeout) + _WATCHDOG_MARGIN)
         settings.config.blocking = 1  # a call returns only when its kernel has been launched
-        if max_sms:
-            settings.config.max_ctas = max_sms
 
-        def connect(store: dist.Store) -> None:
-            torch.cuda.set_device(device)
-            torch.cuda.set_stream(stream)
-            size = len(members)
-            self.nccl = dist.ProcessGroupNCCL(store, members.index(group.rank), size, settings)
-            # NCCL connects two ranks in the first call that sends between them.
-            sent, received = (torch.empty(size, dtype=torch.uint8, device=device) for _ in range(2))
-            ones = [1] * size
+        def connect(store: dist.Store, sent: torch.Tensor, received: torch.Tensor) -> None:
+            self.nccl = dist.ProcessGroupNCCL(store, group.rank, group.size, settings)
+            ones = [1] * group.size
             self.nccl.alltoall_base(received, sent, ones, ones, dist.AllToAllOptions()).wait()
-            self.nccl_address = internals.nccl_communicator(self.nccl)
 
-        fix = "NCCL_DEBUG=WARN says more, and NCCL_SOCKET_IFNAME picks its interface"
-        self._connect("NCCL", connect, members, max(self._timeout, _NCCL_SECONDS), fix)
+        self._connect_gpus(device, list(range(group.size)), connect)
 
-    def abort_nccl(self) -> concurrent.futures.Future[None]:
-        """Its kernels stop at once. It ends after they have, and after their graphs are gone."""
+    def connect_rail(self, device: torch.device, members: list[int], max_sms: int) -> None:
+        native, own_hop = kernels.extension(), members.index(self._rendezvous.group.rank)
 
-        def abort() -> None:
-            nccl, self.nccl = self.nccl, None
-            if nccl is not None:
-                nccl.abort()
+        def connect(store: Any, sent: torch.Tensor, received: torch.Tensor) -> None:
+            if own_hop == 0:
+                store.set("id", native.new_rail_id())
+            self.nccl = native.Rail(device.index, store.get("id"), own_hop, len(members), max_sms)
+            parts, ones = [(sent.data_ptr(), received.data_ptr(), 1, True)], [1] * len(members)
+            self.nccl.send(parts, ones, ones, internals.raw_stream(device.index))
 
-        return self._worker.start(abort)
+        self._connect_gpus(device, members, connect)
 
     def close(self, failing: bool, captured: bool = False) -> None:
         """Ends every operation in flight over gloo, and over NCCL if `failing`."""
@@ -116,6 +109,24 @@ class Backends:
                 with contextlib.suppress(RuntimeError):
                     nothing = torch.empty(1, device="cpu")
                     gloo.recv_anysource([nothing], tag).wait(timedelta(milliseconds=1))
+
+    def _connect_gpus(
+        self,
+        device: torch.device,
+        members: list[int],
+        connect: Callable[[dist.Store, torch.Tensor, torch.Tensor], None],
+    ) -> None:
+        """`connect` sends a byte to each member, as NCCL connects two ranks only when it must."""
+        stream = torch.cuda.current_stream(device)
+
+        def on_device(store: dist.Store) -> None:
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(stream)
+            sent = torch.empty(len(members), dtype=torch.uint8, device=device)
+            connect(store, sent, torch.empty_like(sent))
+
+        fix = "NCCL_DEBUG=WARN says more, and NCCL_SOCKET_IFNAME picks its interface"
+        self._connect("NCCL", on_device, members, max(self._timeout, _NCCL_SECONDS), fix)
 
     def _connect(
         self,

@@ -87,7 +87,7 @@ class Communicator(CallSequence):
         try:
             backends.connect_gloo()
             if device.type == "cuda":
-                backends.connect_nccl(device, self._everyone, None)
+                backends.connect_nccl(device)
         except BaseException:
             self.stop(failing=True)
             raise

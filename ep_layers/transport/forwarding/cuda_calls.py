@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ep_layers import _torch_internals as internals
+from ep_layers import kernels
 from ep_layers.errors import EPError
 from ep_layers.transport.all_to_all.message_plan import MessagePlan, TablesT
 from ep_layers.transport.all_to_all.pending import explain_failure
@@ -50,7 +51,10 @@ class CudaCalls(Forwarding[TablesT]):
             board = new_board(self._group.size)
             self._ledger = board, torch.zeros((), dtype=torch.int64, device=device)
         self._network = self._connect(rendezvous, board, timeout)
-        self._watch = Watch(rendezvous, board, self._abort)
+        watchdog = kernels.extension().Watchdog(board.data_ptr())
+        if self._network.rail is not None:
+            watchdog.guard_rail(self._network.rail)
+        self._watch = Watch(rendezvous, board, watchdog)
 
     def _connect(self, rendezvous: Rendezvous, board: Tensor, timeout: float) -> Network:
         return NcclNetwork(rendezvous, self.device, self._map, timeout)
@@ -106,18 +110,13 @@ class CudaCalls(Forwarding[TablesT]):
         return super().release()
 
     def leave(self, failing: bool) -> None:
-        failing = failing or self._watch.is_halted
+        failing = failing or self._watch.is_ending()
         if self._has_node and not failing:
             failing = not shutdown.wait(self._node.finishing())
         self._watch.stop(failing)
         self._network.close(failing)  # first, since our kernels may be queued behind NCCL's
         if self._holds_node:
             self._node.leave(failing)
-
-    def _abort(self) -> None:
-        if self._has_node:
-            self._node.launcher.abort()
-        self._network.abort()
 
     def _operate(
         self,
@@ -241,7 +240,7 @@ class CudaCalls(Forwarding[TablesT]):
         is_open, openings.is_open = openings.is_open, False
         if not is_open:
             return
-        if watch.is_halted:
+        if watch.is_ending():
             if type(cause) is RuntimeError:  # NCCL refuses a message once it has been aborted
                 watch.raise_if_halted()
         elif (

@@ -79,6 +79,7 @@ class _NodeChannel(Channel):
         self.areas: list[Blocks] = []  # each larger than the one before
         self.keeps_areas = False
         super().__init__(peers, device, timeout)
+        watch.guard_kernels(self._mailbox)
 
     def add_area(self, num_bytes: int, timeout: float) -> None:
         """All ranks have waited for the same opening, or are connecting, so none uses an area."""

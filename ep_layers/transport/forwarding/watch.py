@@ -3,14 +3,17 @@
 No host waits for another, and NCCL's kernels have no deadline. So the kernels of
 csrc/normal/opening.cu note each call's progress in pinned memory, and the group's deadlock detector
 has this sequence read it. A call that is held, or has stalled for its timeout, halts the transport.
-The caller gets the error from its next call.
+The caller gets the error from its next call. Where that thread cannot have the GIL, the Watchdog of
+csrc/network/watchdog.h halts the transport first, and the error is found afterwards.
 """
 
 import contextlib
 import copy
+import math
+import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import torch
@@ -25,6 +28,9 @@ from ep_layers.transport.group.timeout_messages import Step
 from ep_layers.transport.group.worker import Worker
 from ep_layers.transport.header import Header, unpack_headers
 
+if TYPE_CHECKING:
+    from ep_layers._C import Watchdog
+
 # The words of a Board and of an Opening, as in csrc/normal/opening.h.
 BEGAN, OPENED, ENDED, FAILED, HELD, RELEASED, OPERATIONS = range(7)
 _BOARD_WORDS, HEADER_WORDS, OPENING_WORDS = 8, 64, 76
@@ -33,29 +39,44 @@ _BOARD_WORDS, HEADER_WORDS, OPENING_WORDS = 8, 64, 76
 class Watch(CallSequence):
     waits_on_gpu = True
 
-    def __init__(
-        self, rendezvous: Rendezvous, memory: torch.Tensor, abort: Callable[[], None]
-    ) -> None:
-        """`memory` is from `new_board`. `abort` ends the waits of our kernels and then NCCL's."""
-        self._rendezvous, self._group, self._abort = rendezvous, rendezvous.group, abort
+    def __init__(self, rendezvous: Rendezvous, memory: torch.Tensor, watchdog: "Watchdog") -> None:
+        """`memory` is from `new_board`, and is the Watchdog's too."""
+        self._rendezvous, self._group, self._watchdog = rendezvous, rendezvous.group, watchdog
         key, activity = f"{rendezvous.number} messages", "a call on the forwarding transport"
         super().__init__(self._group.detector, key, activity)
         self.board = memory.numpy()[:_BOARD_WORDS]
         self.openings = memory.numpy()[_BOARD_WORDS:].reshape(-1, OPENING_WORDS)
-        self.captured = self.is_halted = False
+        self.captured = self._is_halted = False
         self._worker = Worker()
         self._absence: tuple[list[int], str] | None = None
         self._seen = 0, 0.0  # the unfinished call of the last look, and since when
         self._is_paused = self._has_acted = False
+        self._acting = threading.Lock()
         self.detector.add(self)
+
+    def guard_kernels(self, mailbox: torch.Tensor) -> None:
+        """From now on a halt ends the waits of this mailbox's kernels."""
+        self._watchdog.guard_kernels(mailbox.data_ptr())
+        self._mailbox = mailbox
+
+    def count_call(self, timeout: float) -> int:
+        if timeout != self.timeout:
+            self._watchdog.set_timeout(timeout)
+        return super().count_call(timeout)
 
     def headers(self) -> list[Header]:
         return unpack_headers(np.ascontiguousarray(self.openings[:, :HEADER_WORDS]).tobytes())
 
+    def is_ending(self) -> bool:
+        """Whether the transport has halted, or is about to."""
+        if not self._is_halted and (look := self._watchdog.last_look()):
+            self._act(*look)
+        return self._has_acted or self._is_halted
+
     def raise_if_halted(self) -> None:
-        while self._has_acted and not self.is_halted:  # the worker is finding the error
-            time.sleep(0.01)
-        if self.is_halted:
+        if self.is_ending():
+            while not self._is_halted:  # the worker is finding the error
+                time.sleep(0.01)
             if self in self.detector:  # or the group has raised it, and may have moved on
                 self._group.raise_verdict()
                 if self._absence is not None:
@@ -66,10 +87,12 @@ class Watch(CallSequence):
     def paused(self) -> Iterator[None]:
         """For a wait of the host in the middle of a call, which has a deadline of its own."""
         self._is_paused = True
+        self._watchdog.set_timeout(math.inf)
         try:
             yield
         finally:
             self._seen, self._is_paused = (0, 0.0), False
+            self._watchdog.set_timeout(self.timeout)
 
     def fail(self, error: EPError) -> NoReturn:
         """Make `error` the group's verdict, for a call whose messages this rank cannot answer."""
@@ -86,8 +109,9 @@ class Watch(CallSequence):
     def stop(self, failing: bool) -> None:
         if failing:
             self.abort()
-        self.is_halted = True
+        self._is_halted = True
         self.detector.remove(self)
+        self._worker.start(self._watchdog.stop)  # after any halt
         self._worker.stop()
 
     # The detector's thread calls these.
@@ -96,29 +120,32 @@ class Watch(CallSequence):
         return self.captured
 
     def current_wait(self) -> Wait | None:
-        (began, opened, ended, _, held, *_), now = self.board.tolist(), time.monotonic()
-        if began == ended or self._is_paused or self.is_halted:
+        self._watchdog.feed()
+        self.is_ending()
+        words, now = self.board.tolist(), time.monotonic()
+        began, opened, ended, _, held, *_ = words
+        if began == ended or self._is_paused or self._is_halted:
             return None
         seen, since = self._seen
         if began != seen:
             self._seen = began, now
             return None
-        if held:
-            self._act(self._decide)
-        elif now - since >= self.timeout:
-            self._act(lambda: self._call_roll(began, opened, now - since))
+        if held or now - since >= self.timeout:
+            self._act(words, now - since)
         # An opening needs every rank, so it lacks any that is stuck in another call.
         return Wait(began, self._group.everyone_else() if opened < began else None)
 
     def abort(self) -> None:
-        if not self.is_halted:
-            self.is_halted = True
-            self._worker.start(self._halt)
+        if not self._is_halted:
+            self._is_halted = True
+            self._worker.start(self._watchdog.halt)
 
-    def _act(self, job: Callable[[], None]) -> None:
-        if not self._has_acted:
-            self._has_acted = True
-            self._worker.start(lambda: self._then_abort(job))
+    def _act(self, words: list[int], waited: float) -> None:
+        """Find the error of the call that the board has shown with `words`, and halt."""
+        with self._acting:
+            if not self._has_acted:
+                self._has_acted = True
+                self._worker.start(lambda: self._then_abort(lambda: self._explain(words, waited)))
 
     # The worker runs these.
 
@@ -131,20 +158,13 @@ class Watch(CallSequence):
         finally:
             self.abort()
 
-    def _decide(self) -> None:
-        self.detector.decide(explain_failure(self.headers()))
-
-    def _call_roll(self, began: int, opened: int, waited: float) -> None:
+    def _explain(self, words: list[int], waited: float) -> None:
+        if words[HELD]:
+            return self.detector.decide(explain_failure(self.headers()))
         self.detector.read_verdict()
         if self.detector.verdict is None:
-            step, met = (Step(n, int(self.board[OPERATIONS + n % 2])) for n in (began, opened))
+            step, met = (Step(n, words[OPERATIONS + n % 2]) for n in (words[BEGAN], words[OPENED]))
             self._absence = find_missing(self._rendezvous, waited, self.timeout, step, met)
-
-    def _halt(self) -> None:
-        try:
-            self._abort()
-        finally:
-            self.board[RELEASED] = 1
 
 
 def new_board(num_ranks: int) -> torch.Tensor:

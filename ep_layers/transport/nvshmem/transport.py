@@ -10,7 +10,7 @@ import torch
 from ep_layers import kernels
 from ep_layers.errors import InvalidInput
 from ep_layers.transport.forwarding.cuda import CudaForwarding
-from ep_layers.transport.forwarding.network import Network, Part
+from ep_layers.transport.forwarding.network import Network, Span
 from ep_layers.transport.forwarding.rails import RailMap
 from ep_layers.transport.forwarding.watch import RELEASED
 from ep_layers.transport.group.rendezvous import Rendezvous
@@ -52,20 +52,15 @@ class NvshmemNetwork(Network):
         self._native.clear_region(device.index, self._region.address, num_nodes)
         rendezvous.exchange(None, timeout)  # so no signal arrives before that
 
-    def abort(self) -> None:
-        pass  # the Watch sets `aborted` next
-
     def close(self, failing: bool) -> None:
         if not self._captured:
             self._region.release()
 
     def _launch(
-        self, parts: list[Part], sends: list[int], receives: list[int], stream: int
+        self, spans: list[Span], sends: list[int], receives: list[int], stream: int
     ) -> None:
-        spans = [
-            (p.source.data_ptr(), p.target, sends[0] * p.row_bytes, p.moves_own) for p in parts
-        ]
-        self._native.hop(self._device.index, spans, *self._links, self._aborted, stream)
+        whole = [(source, target, sends[0] * size, own) for source, target, size, own in spans]
+        self._native.hop(self._device.index, whole, *self._links, self._aborted, stream)
 
 
 class NvshmemForwarding(CudaForwarding):

@@ -1,7 +1,10 @@
 """On GPUs, ranks agree on a forwarded call on the device, and its messages are queued ahead."""
 
+import ctypes
 import time
 from unittest import mock
+
+import pytest
 
 import ep_layers as ep
 from ep_layers.transport.forwarding import chunks
@@ -19,6 +22,11 @@ ON_GPUS = "nccl-2x2"
 
 def _calls_of(owner, name):
     return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def _synchronize(holds_gil):
+    """A CUDA graph's destructor, for one, waits for the GPU with the GIL held."""
+    assert (ctypes.PyDLL if holds_gil else ctypes.CDLL)("libcuda.so.1").cuCtxSynchronize() == 0
 
 
 @on_ranks(4)
@@ -96,24 +104,28 @@ def test_eager_ranks_work_with_ranks_that_replay(env):
         judge_results(env, [case], [captured.replay(case)])
 
 
+@pytest.mark.parametrize("holds_gil", [False, True])
 @on_ranks(4, ON_GPUS)
-def test_queued_messages_of_different_sizes_never_run(env):
+def test_queued_messages_of_different_sizes_never_run(env, holds_gil):
     narrow = fresh_trip(env, STATIC).run()
     wide = Trip(env, STATIC.but(hidden=4096), narrow.dispatcher).run()
     own = wide if env.rank == CULPRIT else narrow
     own.dispatch()
-    env.synchronize()  # so only the library's own thread can end the wait
+    _synchronize(holds_gil)  # so only the library's own threads can end the wait
     judge_error(env, caught(own.dispatcher.check), ep.RankMismatch, "rank 2", "4096", "256")
     assert own.got.tokens.isnan().all()
     judge(env, narrow.run())
 
 
+@pytest.mark.parametrize("holds_gil", [False, True])
 @on_ranks(4, ON_GPUS)
-def test_a_missing_rank_ends_the_wait_of_a_host_that_is_blocked_elsewhere(env):
+def test_a_missing_rank_ends_the_wait_of_a_host_that_is_blocked_elsewhere(env, holds_gil):
     trip = impatient_trip(env, STATIC, env.fresh_group(), 1)
     if env.rank != ABSENT:
         start = time.monotonic()
-        assert trip.combine().y.isnan().all()
+        y = trip.combine().y
+        _synchronize(holds_gil)
+        assert y.isnan().all()
         error = caught(trip.dispatcher.check)
         assert (error.kind, error.ranks) == (ep.PeerTimeout, [ABSENT])
         assert "operation 6 (combine)" in error.message

@@ -1,7 +1,8 @@
 """What ends a call that is stuck on the GPU. Here the test writes what the kernels would."""
 
-import threading
+from unittest import mock
 
+import pytest
 import torch
 
 import ep_layers as ep
@@ -16,49 +17,51 @@ from tests.trip import caught
 
 
 def _in_second_call(env, timeout):
-    """A Watch whose GPU has ended a dispatch, and an event that its abort sets."""
-    rendezvous, aborted = Rendezvous(group_of(env.fresh_group()), 1), threading.Event()
+    """A Watch whose GPU has ended a dispatch, and its Watchdog."""
+    rendezvous, watchdog = Rendezvous(group_of(env.fresh_group()), 1), mock.Mock()
     rendezvous.exchange(None, 60)
+    watchdog.last_look.return_value = None
     memory = torch.zeros(8 + env.num_ranks * watch.OPENING_WORDS, dtype=torch.int64)
-
-    def abort():
-        if not memory[watch.RELEASED]:  # or a held message could run
-            aborted.set()
-
-    own = watch.Watch(rendezvous, memory, abort)
+    own = watch.Watch(rendezvous, memory, watchdog)
     own.board[[watch.BEGAN, watch.OPENED, watch.ENDED]] = 1
     own.board[watch.OPERATIONS :] = Operation.COMBINE, Operation.DISPATCH
     own.count_call(timeout)
-    return own, aborted
+    return own, watchdog
 
 
-def _error_once_released(own, aborted):
-    wait_until(lambda: own.board[watch.RELEASED])
-    assert aborted.is_set()
+def _error_of_stuck_call(own, watchdog, words, has_gil):
+    if has_gil:
+        own.board[words] = 2
+        wait_until(lambda: watchdog.halt.called)
+    else:  # the Watchdog has halted that call, and later ones have run since
+        seen = own.board.copy()
+        seen[words] = 2
+        own.board[[watch.BEGAN, watch.ENDED, watch.OPERATIONS]] = 4, 4, Operation.DISPATCH
+        watchdog.last_look.return_value = seen.tolist(), own.timeout
     return caught(own.raise_if_halted)
 
 
+@pytest.mark.parametrize("has_gil", [True, False])
 @on_ranks(2, "cpu")
-def test_a_held_call_is_a_mismatch_and_is_released_after_the_abort(env):
-    own, aborted = _in_second_call(env, 60)
+def test_a_held_call_is_a_mismatch(env, has_gil):
+    own, watchdog = _in_second_call(env, 60)
     for rank, opening in enumerate(own.openings):
         header = Header(Operation.COMBINE, hidden=16 << rank).pack()
         opening[: watch.HEADER_WORDS] = memoryview(header).cast("q")
-    own.board[[watch.BEGAN, watch.HELD]] = 2
-    error = _error_once_released(own, aborted)
+    error = _error_of_stuck_call(own, watchdog, [watch.BEGAN, watch.HELD], has_gil)
     own.stop(failing=True)
     judge_error(env, error, ep.RankMismatch, "hidden size 32", "hidden size 16")
 
 
+@pytest.mark.parametrize("has_gil", [True, False])
 @on_ranks(3, "cpu")
-def test_a_stalled_opening_names_the_rank_that_has_not_begun_it(env):
-    own, aborted = _in_second_call(env, 0.3)
+def test_a_stalled_opening_names_the_rank_that_has_not_begun_it(env, has_gil):
+    own, watchdog = _in_second_call(env, 0.3)
     if env.rank != 1:
-        own.board[watch.BEGAN] = 2
-        error = _error_once_released(own, aborted)
+        error = _error_of_stuck_call(own, watchdog, [watch.BEGAN], has_gil)
         assert (error.kind, error.ranks) == (ep.PeerTimeout, [1])
         assert "operation 2 (combine)" in error.message
         assert "last took part in operation 1 (dispatch)" in error.message
     env.barrier()
-    assert own.is_halted == (env.rank != 1)
+    assert own.is_ending() == (env.rank != 1)
     own.stop(failing=False)
