@@ -11,7 +11,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,10 +20,11 @@ from ep_layers import kernels
 from ep_layers.errors import EPError
 from ep_layers.kernels.launch_args import CombineArgs, DispatchArgs, LaunchSettings, LendingArgs
 from ep_layers.transport.group import shutdown, timeout_messages
-from ep_layers.transport.group.deadlock import LOST, CallSequence, Wait
+from ep_layers.transport.group.deadlock import CallSequence, Wait
 from ep_layers.transport.hardware import topology
 from ep_layers.transport.header import diagnose, unpack_headers
 from ep_layers.transport.peer.inflight import Blanks, InFlightTensors, current_stream
+from ep_layers.transport.peer.receive import Receive, ReceiveHook
 from ep_layers.transport.peer.window import Blocks, CannotMap, Peers, map_blocks, on_every_rank
 from ep_layers.transport.stats import CALLS, TransferStats
 
@@ -360,7 +361,7 @@ class LowLatencyChannel(Channel):
         self._native = kernels.extension()
         self._max_pending = self._native.NUM_SLOTS // 2 - 1
         # None stands for a call that ran both halves at once.
-        self._recent: collections.deque[_Receive | None] = collections.deque()
+        self._recent: collections.deque[Receive | None] = collections.deque()
         super().__init__(peers, device, timeout)
 
     def start(
@@ -383,14 +384,14 @@ class LowLatencyChannel(Channel):
             tensors.release(tensors.origin)
             return lambda: result
         results = tensors.results
-        receive = _Receive(
+        receive = Receive(
             lambda stream: self.launch(args, launch, stream, True, native.RECEIVE, saved),
             tensors,
         )
         self._recent.append(receive)
         if whole:
             receive.cancel()
-        return _ReceiveHook(receive, result, results)
+        return ReceiveHook(receive, result, results)
 
     def complete(self, keep: int) -> None:
         """Launch the second half of all but the last `keep` calls."""
@@ -409,64 +410,6 @@ class LowLatencyChannel(Channel):
         for receive in filter(None, self._recent):  # no other rank needs these
             receive.is_lost = receive.is_pending
             receive.cancel()
-
-
-class _Receive:
-    """The second half of a call, launched at most once."""
-
-    def __init__(self, launch: Callable[[int], None], tensors: InFlightTensors) -> None:
-        self._launch: Callable[[int], None] | None = launch
-        self._tensors = tensors
-        self._captured = torch.cuda.is_current_stream_capturing()
-        self.stream = tensors.origin
-        self.is_lost = False  # its connection ended before it was launched
-
-    @property
-    def is_pending(self) -> bool:
-        return self._launch is not None
-
-    def abandon(self) -> None:
-        """The hook is gone, and a graph replay would not know to complete its call."""
-        if self.may_run_unasked():
-            self.run()
-        elif self._captured:  # its capture has ended
-            self.cancel()
-
-    def may_run_unasked(self) -> bool:
-        """A graph must not gain, or lose, half of a call behind the caller's back."""
-        return self._captured == torch.cuda.is_current_stream_capturing()
-
-    def run(self) -> None:
-        launch, self._launch = self._launch, None
-        if launch is not None:
-            self.stream = current_stream(self.stream.device)
-            launch(self.stream.cuda_stream)
-            self._tensors.release(self.stream)
-
-    def cancel(self) -> None:
-        self._launch = None
-        self._tensors.release(self.stream)
-
-
-class _ReceiveHook(Generic[T]):
-    def __init__(self, receive: _Receive, result: T, tensors: list[Tensor]) -> None:
-        self._receive, self._result, self._tensors = receive, result, tensors
-
-    def __call__(self) -> T:
-        receive = self._receive
-        if receive.is_lost:
-            raise EPError(LOST)
-        receive.run()
-        stream = current_stream(receive.stream.device)
-        if stream is not receive.stream:  # a later start has run it, on another stream
-            stream.wait_stream(receive.stream)
-            for tensor in self._tensors:
-                tensor.record_stream(stream)
-        return self._result
-
-    def __del__(self) -> None:
-        if self._receive.is_pending:
-            self._receive.abandon()
 
 
 def _free_retired() -> None:
