@@ -57,14 +57,18 @@ def row_of(num_ranks, device):
     weights, ids = torch.rand(TOKENS, num_experts, device=device).topk(TOP_K)
     num_sizes = num_chunks + -num_chunks % SIZES_AT_A_TIME
     message = planner.count(request, ids, cut, num_sizes).message
-    reports, sizes = message[:1].repeat(num_ranks, 1), message[:, -num_sizes:].sum(1).tolist()
+    reports = message[:1].repeat(num_ranks, 1)
+    sizes = message[:, num_experts + 3 :][:, :num_sizes].sum(1).tolist()
     state = State(ids.new_zeros(1 + 2 * num_experts // num_ranks, dtype=torch.int32), 1, 0)
 
     def plan():
         counted = planner.count(request, ids, cut, num_sizes)
         return planner.place(request, counted, weights, reports, state)
 
-    num_rows, route_bytes = sum(sizes[1:]), chunks.route_bytes(TOP_K)
+    placed, num_rows = plan(), sum(sizes[1:])
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    route_bytes = placed.summary.record_bytes if device.type == "cuda" else placed.routes[0].nbytes
     opening_bytes = 8 * OPENING_WORDS + message[0].nbytes
     network = num_rows * (ROW_BYTES + route_bytes) + (num_nodes - 1) * opening_bytes
     slots = RANKS_PER_NODE - 1 + min(num_chunks, chunks.LANDING_SLOTS)

@@ -59,29 +59,33 @@ class ForwardingPlanner:
         device: int,
         /,
     ) -> None: ...
-    def scratch_bytes(self, shape: tuple[int, ...], /) -> int: ...
     def count(
-        self, call: tuple[tuple[int, ...], int, int, int], max_recv_rows: int, stream: int, /
+        self,
+        call: tuple[tuple[int, int, int, int, int, int, bool], int, int, int],
+        max_recv_rows: int,
+        stream: int,
+        /,
     ) -> None: ...
     def place(
         self,
-        call: tuple[tuple[int, ...], int, int, int],
+        call: tuple[tuple[int, int, int, int, int, int, bool], int, int, int],
         weights: int,
         reports: int,
         report_stride: int,
         alignment: int,
         num_slots: int,
-        records: bool,
+        keeps_error: bool,
         failed: int,
         segments: int,
         counts: int,
         offsets: int,
         loads: int,
         summary: int,
+        ticket: int,
         tokens: int,
         slots: int,
         terms: int,
-        routes: int,
+        records: int,
         stream: int,
         /,
     ) -> None: ...
@@ -213,6 +217,10 @@ class Extension:
     Watchdog: type[Watchdog]
     def load_nccl(self) -> None: ...
     def new_rail_id(self) -> bytes: ...
+    def planning_bytes(
+        self, shape: tuple[int, int, int, int, int, int, bool], num_nodes: int, /
+    ) -> int: ...
+    def wait_for_ticket(self, word: int, ticket: int, seconds: float, /) -> bool: ...
     def load_kernels(self, device: int, /) -> int: ...
     def create_urgent_stream(self, device: int, /) -> int: ...
     def drain(self, device: int, /) -> Callable[[], bool]: ...

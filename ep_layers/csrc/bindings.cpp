@@ -65,7 +65,7 @@ int64_t list_words(int64_t num_visits, int64_t num_routes) {
 }
 
 using PlanFields = std::tuple<Address, int, int, int, int, Address, int, int, int, bool>;
-using RoutingFields = std::tuple<Address, bool, Address, Address, Address, Address, Address>;
+using RoutingFields = std::tuple<Address, bool, Address, Address, Address, Address, Address, int>;
 using PackingFields = std::tuple<int, bool, Address, Address>;
 using OutputFields = std::tuple<Address, Address, Address, bool, std::optional<PackingFields>>;
 using AreaFields = std::tuple<Address, int64_t>;
@@ -122,9 +122,15 @@ Plan plan_of(const PlanFields& fields) {
 }
 
 Routing routing_of(const RoutingFields& fields) {
-  const auto [ids, ids_are_int64, weights, tokens_per_expert, offsets, loads, records] = fields;
-  return {at<void>(ids),    ids_are_int64,      at<float>(weights), at<int64_t>(tokens_per_expert),
-          at<int>(offsets), at<int64_t>(loads), at<int>(records)};
+  const auto [ids, ids_are_int64, weights, tokens_per_expert, offsets, loads, records,
+              record_words] = fields;
+  return {at<void>(ids),
+          ids_are_int64,
+          at<float>(weights),
+          at<int64_t>(tokens_per_expert),
+          at<int>(offsets),
+          at<int64_t>(loads),
+          {at<int>(records), record_words}};
 }
 
 Packing packing_of(const PackingFields& fields) {

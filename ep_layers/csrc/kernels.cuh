@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/layout.cuh"
+#include "forwarding/record.cuh"
 #include "normal/opening.h"
 
 namespace ep {
@@ -14,8 +15,7 @@ struct Routing {
   int64_t* tokens_per_expert;  // [E/R]
   int* offsets;                // [E/R]
   int64_t* loads;              // [E/R], to which tokens_per_expert is added; or null
-  // In forwarding's intranode step, a RouteRecord for each token, in place of `ids` and `weights`.
-  const int* records;
+  Records records;             // in forwarding's intranode step, in place of `ids` and `weights`
 
   __device__ int64_t id(int64_t route) const {
     return ids_are_int64 ? static_cast<const int64_t*>(ids)[route]

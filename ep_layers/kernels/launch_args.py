@@ -47,6 +47,7 @@ class RoutingArgs(NamedTuple):
     offsets: int
     loads: int = 0
     records: int = 0
+    record_words: int = 0
 
 
 class PackingArgs(NamedTuple):

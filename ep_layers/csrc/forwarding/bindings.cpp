@@ -1,6 +1,8 @@
 // A Planner keeps a Group, and its methods take the other fields of planning.h, and then a stream.
 #include <pybind11/pybind11.h>
 
+#include <chrono>
+#include <thread>
 #include <tuple>
 
 #include "planning.h"
@@ -36,24 +38,21 @@ class Planner {
                at<int64_t>(pending_fields)},
         device_(device) {}
 
-  int64_t scratch_bytes(ShapeTuple shape) const {
-    return forwarding::scratch_bytes(shape_of(shape), group_.num_nodes);
-  }
-
   void count(CallTuple call, int64_t max_recv_rows, Address stream) const {
     forwarding::count(call_of(call), max_recv_rows, device_, stream);
   }
 
   void place(CallTuple call, Address weights, Address reports, int64_t report_stride, int alignment,
-             int num_slots, bool records, Address failed, Address segments, Address counts,
-             Address offsets, Address loads, Address summary, Address tokens, Address slots,
-             Address terms, Address routes, Address stream) const {
-    forwarding::place(call_of(call),
-                      {at<float>(weights), at<int64_t>(reports), report_stride, alignment,
-                       num_slots, records, at<int>(failed), at<int>(segments), at<int64_t>(counts),
-                       at<int>(offsets), at<int64_t>(loads), at<int64_t>(summary), at<int>(tokens),
-                       at<int>(slots), at<int>(terms), at<int>(routes)},
-                      device_, stream);
+             int num_slots, bool keeps_error, Address failed, Address segments, Address counts,
+             Address offsets, Address loads, Address summary, uint64_t ticket, Address tokens,
+             Address slots, Address terms, Address records, Address stream) const {
+    forwarding::place(
+        call_of(call),
+        {at<float>(weights), at<int64_t>(reports), report_stride, alignment, num_slots, keeps_error,
+         at<int>(failed), at<int>(segments), at<int64_t>(counts), at<int>(offsets),
+         at<int64_t>(loads), at<int64_t>(summary), ticket, at<int>(tokens), at<int>(slots),
+         at<int>(terms), at<int>(records)},
+        device_, stream);
   }
 
  private:
@@ -66,13 +65,26 @@ class Planner {
   int device_;
 };
 
+// Whether a summary's ticket has come in time.
+bool wait_for_ticket(Address word, uint64_t ticket, double seconds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  while (__atomic_load_n(at<uint64_t>(word), __ATOMIC_ACQUIRE) != ticket) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
+
 }  // namespace
 
 void bind(pybind11::module_& module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  module.def("planning_bytes", [](ShapeTuple shape, int num_nodes) {
+    return scratch_bytes(shape_of(shape), num_nodes);
+  });
+  module.def("wait_for_ticket", wait_for_ticket, without_gil);
   pybind11::class_<Planner>(module, "ForwardingPlanner")
       .def(pybind11::init<Address, Address, Address, int, int, int, int, Address, Address, int>())
-      .def("scratch_bytes", &Planner::scratch_bytes)
       .def("count", &Planner::count, without_gil)
       .def("place", &Planner::place, without_gil);
 }

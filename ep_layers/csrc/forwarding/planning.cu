@@ -7,7 +7,8 @@
 //   list_sends    a block for each piece and hop: the rows that it sends, and their routes
 //
 // Warp roles. All warps are alike.
-// Flags. None: a block reads nothing that another block of its kernel writes.
+// Flags. A block reads nothing that another block of its kernel writes.
+//   the summary's ticket  publishes to the host what the kernels before list_sends have written.
 #include "../common/ptx.cuh"
 #include "../host.h"
 #include "planning.h"
@@ -30,16 +31,19 @@ struct alignas(8) Found {
 struct Scratch {
   int pieces_per_chunk, num_pieces;
   int64_t num_bytes = 0;
-  Found* found;           // [T, K]
-  int* counts;            // [P, E]
-  uint32_t* visits;       // [P, n]: a bit for each token that takes the hop
-  uint32_t* bad_routes;   // [P]: the first
-  int* routes_before;     // [P, E]: `counts`, summed over the earlier pieces
-  int* rows_before;       // [P + 1, n]: the rows sent by the earlier pieces
+  Found* found;          // [T, K]
+  int* counts;           // [P, E]
+  uint32_t* visits;      // [P, n]: a bit for each token that takes the hop
+  int* pairs;            // [P, n]: the routes that take the hop
+  uint32_t* bad_routes;  // [P]: the first
+  int* routes_before;    // [P, E]: `counts`, summed over the earlier pieces
+  int* rows_before;      // [P + 1, n]: the rows sent by the earlier pieces
+  int* pairs_before;     // [P + 1, n]
+  int* record_width;
   int64_t* totals;        // [E]: all ranks' routes
   int64_t* first_rows;    // [E]: of this rank's routes, on the expert's rank
   int64_t* ends;          // [E]: of the expert's padding there
-  int* first_slots;       // [C, n]: plus `rows_before`, a piece's first row in its chunk
+  int* first_slots;       // [C, n]: each hop's first row in a chunk
   int64_t* chunk_starts;  // [C]
 
   Scratch(const Shape& shape, int64_t num_nodes, char* memory)
@@ -48,15 +52,18 @@ struct Scratch {
     const auto take = [&](auto*& array, int64_t length) {
       const uintptr_t address = reinterpret_cast<uintptr_t>(memory) + num_bytes;
       array = reinterpret_cast<std::remove_reference_t<decltype(array)>>(address);
-      num_bytes += (length * sizeof(*array) + 15) / 16 * 16;
+      num_bytes += (length * sizeof(*array) + 7) / 8 * 8;
     };
     const int64_t num_experts = shape.num_experts;
     take(found, int64_t{shape.num_tokens} * shape.top_k);
     take(counts, num_pieces * num_experts);
     take(visits, num_pieces * num_nodes);
+    take(pairs, num_pieces * num_nodes);
     take(bad_routes, num_pieces);
     take(routes_before, num_pieces * num_experts);
     take(rows_before, (num_pieces + 1) * num_nodes);
+    take(pairs_before, (num_pieces + 1) * num_nodes);
+    take(record_width, 1);
     take(totals, num_experts);
     take(first_rows, num_experts);
     take(ends, num_experts);
@@ -77,8 +84,11 @@ struct Planning : Call {
 
   __device__ int num_local() const { return shape.num_experts / group.num_ranks; }
 
-  __device__ int64_t* message_to(int64_t hop) const {
-    return message + hop * (shape.num_experts + 3 + shape.num_sizes);
+  __device__ int share_column() const { return shape.num_experts + 3 + shape.num_sizes; }
+  __device__ int64_t* message_to(int64_t hop) const { return message + hop * (share_column() + 1); }
+
+  __device__ int64_t* end_of_sizes(int64_t* summary) const {
+    return summary + 2 + num_local() + 2 * group.num_nodes * shape.num_sizes;
   }
 
   __device__ Piece piece(int number) const {
@@ -95,9 +105,12 @@ struct Planning : Call {
     return work.visits[int64_t{number} * group.num_nodes + hop];
   }
 
-  // The rows that the earlier chunks send on a hop.
-  __device__ int rows_before_chunk(int64_t chunk, int hop) const {
-    return work.rows_before[chunk * work.pieces_per_chunk * group.num_nodes + hop];
+  // These two read `rows_before` or `pairs_before`.
+  __device__ int before_chunk(const int* before, int64_t chunk, int hop) const {
+    return before[chunk * work.pieces_per_chunk * group.num_nodes + hop];
+  }
+  __device__ int in_chunk(const int* before, int chunk, int hop) const {
+    return before_chunk(before, chunk + 1, hop) - before_chunk(before, chunk, hop);
   }
 };
 
@@ -108,8 +121,9 @@ __global__ __launch_bounds__(kPieceThreads) void count_pieces(const __grid_const
   const Piece piece = p.piece(blockIdx.x);
   int* counts = p.work.counts + int64_t{blockIdx.x} * num_experts;
   uint32_t* visits = p.work.visits + int64_t{blockIdx.x} * num_nodes;
+  int* pairs = p.work.pairs + int64_t{blockIdx.x} * num_nodes;
   for (int i = threadIdx.x; i < num_experts; i += kPieceThreads) counts[i] = 0;
-  for (int i = threadIdx.x; i < num_nodes; i += kPieceThreads) visits[i] = 0;
+  for (int i = threadIdx.x; i < num_nodes; i += kPieceThreads) visits[i] = pairs[i] = 0;
   if (threadIdx.x == 0) bad_route = kNoBadRoute;
 
   const int num_routes = piece.num_tokens * p.shape.top_k;
@@ -138,7 +152,10 @@ __global__ __launch_bounds__(kPieceThreads) void count_pieces(const __grid_const
     const uint32_t same = __match_any_sync(kAllLanes, found.hop);
     if (found.hop != kNone) {
       const uint32_t tokens = __reduce_or_sync(same, 1u << nth / p.shape.top_k);
-      if (same >> lane_idx() == 1) atomicOr(visits + found.hop, tokens);
+      if (same >> lane_idx() == 1) {
+        atomicOr(visits + found.hop, tokens);
+        atomicAdd(pairs + found.hop, __popc(same));
+      }
     }
     __syncthreads();
   }
@@ -186,18 +203,34 @@ __device__ void report_counts(const Planning& p, int expert) {
   }
 }
 
-__device__ void report_sizes(const Planning& p, int hop) {
+__device__ void report_sizes(const Planning& p) {
+  __shared__ int share;
+  if (threadIdx.x == 0) share = 0;
+  const Scratch& work = p.work;
   const int64_t num_nodes = p.group.num_nodes;
-  const int total = scan_column(p.work.num_pieces, hop, num_nodes, p.work.rows_before,
-                                [&](int i) { return __popc(p.sent(i, hop)); });
-  if (hop < num_nodes && warp_idx() == 0) {
-    p.work.rows_before[p.work.num_pieces * num_nodes + hop] = total;
+  for (int first = 0; first < num_nodes; first += 32) {
+    const int hop = first + lane_idx();
+    const int all_rows = scan_column(work.num_pieces, hop, num_nodes, work.rows_before,
+                                     [&](int i) { return __popc(p.sent(i, hop)); });
+    const int all_pairs = scan_column(work.num_pieces, hop, num_nodes, work.pairs_before,
+                                      [&](int i) { return work.pairs[i * num_nodes + hop]; });
+    if (hop < num_nodes && warp_idx() == 0) {
+      work.rows_before[work.num_pieces * num_nodes + hop] = all_rows;
+      work.pairs_before[work.num_pieces * num_nodes + hop] = all_pairs;
+    }
+    __syncthreads();
+    for (int chunk = warp_idx(); chunk < p.shape.num_sizes && hop < num_nodes; chunk += kNumWarps) {
+      const int64_t rows =
+          chunk < p.shape.num_chunks ? p.in_chunk(work.rows_before, chunk, hop) : 0;
+      p.message_to(hop)[p.shape.num_experts + 3 + chunk] = rows;
+      if (rows == 0) continue;
+      const int64_t words = 2 * int64_t{p.in_chunk(work.pairs_before, chunk, hop)};
+      atomicMax(&share, static_cast<int>(ceil_div(words, rows)));
+    }
   }
   __syncthreads();
-  for (int chunk = warp_idx(); chunk < p.shape.num_sizes && hop < num_nodes; chunk += kNumWarps) {
-    const bool exists = chunk < p.shape.num_chunks;
-    p.message_to(hop)[p.shape.num_experts + 3 + chunk] =
-        exists ? p.rows_before_chunk(chunk + 1, hop) - p.rows_before_chunk(chunk, hop) : 0;
+  for (int hop = threadIdx.x; hop < num_nodes; hop += kNumThreads) {
+    p.message_to(hop)[p.share_column()] = share;
   }
 }
 
@@ -218,13 +251,12 @@ __device__ void report_rest(const Planning& p, int64_t max_recv_rows) {
   }
 }
 
-// The last block takes the bad id, and the others 32 experts or hops each.
+// Block 0 takes the hops, block 1 the bad id, and the others 32 experts each.
 __global__ __launch_bounds__(kNumThreads) void report(const __grid_constant__ Planning p,
                                                       int64_t max_recv_rows) {
-  const int block = blockIdx.x, for_experts = ceil_div(p.shape.num_experts, 32);
-  if (block < for_experts) return report_counts(p, 32 * block + lane_idx());
-  if (block + 1 < gridDim.x) return report_sizes(p, 32 * (block - for_experts) + lane_idx());
-  report_rest(p, max_recv_rows);
+  if (blockIdx.x == 0) return report_sizes(p);
+  if (blockIdx.x == 1) return report_rest(p, max_recv_rows);
+  report_counts(p, 32 * (blockIdx.x - 2) + lane_idx());
 }
 
 // For one warp. A chunk's rows go hop by hop.
@@ -234,10 +266,10 @@ __device__ void lay_out_chunk(const Planning& p, int chunk) {
   int num_rows = 0;
   for (int first = 0; first < num_nodes; first += 32) {
     const int hop = first + lane_idx();
-    const int before = hop < num_nodes ? p.rows_before_chunk(chunk, hop) : 0;
-    const int size = hop < num_nodes ? p.rows_before_chunk(chunk + 1, hop) - before : 0;
+    const int before = hop < num_nodes ? p.before_chunk(p.work.rows_before, chunk, hop) : 0;
+    const int size = hop < num_nodes ? p.in_chunk(p.work.rows_before, chunk, hop) : 0;
     const int end = num_rows + inclusive_sum(size);
-    if (hop < num_nodes) p.work.first_slots[int64_t{chunk} * num_nodes + hop] = end - size - before;
+    if (hop < num_nodes) p.work.first_slots[int64_t{chunk} * num_nodes + hop] = end - size;
     num_rows = __shfl_sync(kAllLanes, end, 31);
     start += before;
   }
@@ -254,6 +286,22 @@ __device__ void summarize_sizes(const Planning& p, const PlaceArgs& args) {
     sizes[i] = p.message_to(hop)[column];
     sizes[count + i] = args.reports[p.group.relays[hop] * args.report_stride + column];
   }
+}
+
+// For the whole block. All ranks' records have the width that the neediest has asked for.
+__device__ void agree_on_width(const Planning& p, const PlaceArgs& args) {
+  __shared__ int share;
+  const int most = 2 * p.shape.top_k;
+  if (threadIdx.x == 0) share = p.shape.is_static ? most : 1;
+  __syncthreads();
+  for (int rank = threadIdx.x; rank < p.group.num_ranks; rank += kNumThreads) {
+    const int asked = args.reports[rank * args.report_stride + p.share_column()];
+    atomicMax(&share, min(asked, most));
+  }
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  const int width = *p.work.record_width = words_before_share(p.shape.top_k) + share;
+  if (args.summary) p.end_of_sizes(args.summary)[0] = width;
 }
 
 // For the whole block: fills `totals`, `first_rows` and `ends`.
@@ -305,19 +353,20 @@ __device__ bool judge(const Planning& p, const PlaceArgs& args, bool keeps) {
   return __syncthreads_or(is_wrong);
 }
 
-// Block 0 lays out the experts' rows, block 1 tells the host the sizes, and the others take chunks.
+// Block 0 lays out the experts' rows, block 1 has the messages' sizes, and the others take chunks.
 __global__ __launch_bounds__(kNumThreads) void lay_out(const __grid_constant__ Planning p,
                                                        const __grid_constant__ PlaceArgs args) {
   if (blockIdx.x > 0) {
     const int chunk = (static_cast<int>(blockIdx.x) - 2) * kNumWarps + warp_idx();
+    if (blockIdx.x == 1) agree_on_width(p, args);
     if (blockIdx.x == 1 && args.summary) summarize_sizes(p, args);
     if (blockIdx.x > 1 && chunk < p.shape.num_chunks) lay_out_chunk(p, chunk);
     return;
   }
   const bool had_failed = *args.failed, was_pending = *p.group.is_pending;
-  const bool records = args.records && !had_failed;
+  const bool keeps_error = args.keeps_error && !had_failed;
   lay_out_experts(p, args);
-  const bool is_wrong = judge(p, args, records && !was_pending);
+  const bool is_wrong = judge(p, args, keeps_error && !was_pending);
   const bool has_failed = had_failed || (is_wrong && p.shape.is_static);
   const int num_local = p.num_local(), first = p.group.rank * num_local;
   for (int local = threadIdx.x; local < num_local; local += kNumThreads) {
@@ -331,7 +380,7 @@ __global__ __launch_bounds__(kNumThreads) void lay_out(const __grid_constant__ P
     if (!is_wrong) add_relaxed_gpu(args.loads + local, count);
   }
   if (threadIdx.x != 0) return;
-  const bool is_pending = was_pending || (is_wrong && records);
+  const bool is_pending = was_pending || (is_wrong && keeps_error);
   *args.failed = has_failed;
   *p.group.is_pending = is_pending;
   if (args.summary == nullptr) return;
@@ -350,50 +399,70 @@ __device__ void list_term(const Found* routes, int top_k, int k, int term, int* 
   terms[lower + earlier] = earlier ? kNone : term;
 }
 
+// For the whole block: `total` plus the number of earlier threads that count. It adds all to
+// `total`.
+__device__ int count_earlier(bool counts, int& total) {
+  __shared__ int sums[kPieceThreads / 32];
+  const uint32_t lanes = __ballot_sync(kAllLanes, counts);
+  if (lane_idx() == 0) sums[warp_idx()] = __popc(lanes);
+  __syncthreads();
+  int earlier = 0;
+#pragma unroll
+  for (int warp = 0; warp < kPieceThreads / 32; ++warp) {
+    if (warp == warp_idx()) earlier = total;
+    total += sums[warp];
+  }
+  __syncthreads();
+  return earlier + __popc(lanes & ((1u << lane_idx()) - 1));
+}
+
 // Hop 0 also fills in for the routes that take none.
 __global__ __launch_bounds__(kPieceThreads) void list_sends(
     const __grid_constant__ Planning p, const __grid_constant__ PlaceArgs args) {
-  const int64_t num_nodes = p.group.num_nodes;
+  if (args.summary && blockIdx.x == 0 && threadIdx.x == 0) {
+    store_release_system(reinterpret_cast<uint64_t*>(p.end_of_sizes(args.summary) + 1),
+                         args.ticket);
+  }
+  const Scratch& work = p.work;
   const int number = blockIdx.x / p.group.num_nodes, hop = blockIdx.x % p.group.num_nodes;
-  const int chunk = number / p.work.pieces_per_chunk, top_k = p.shape.top_k;
+  const int chunk = number / work.pieces_per_chunk, top_k = p.shape.top_k;
   const Piece piece = p.piece(number);
   const bool has_failed = *args.failed;
-  const uint32_t visits = p.work.visits[blockIdx.x], sent = p.sent(number, hop);
-  const int first_slot =
-      p.work.first_slots[chunk * num_nodes + hop] + p.work.rows_before[blockIdx.x];
-  const int64_t chunk_start = p.work.chunk_starts[chunk];
-  const int* routes_before = p.work.routes_before + int64_t{number} * p.shape.num_experts;
-  for (int nth = threadIdx.x; nth < piece.num_slots * top_k; nth += kPieceThreads) {
-    const int i = nth / top_k, k = nth % top_k;
-    const int slot = first_slot + __popc(sent & ((1u << i) - 1));
-    const bool travels = sent >> i & 1;
-    if (!travels && hop != 0) continue;
+  const uint32_t visits = work.visits[blockIdx.x], sent = p.sent(number, hop);
+  const int* routes_before = work.routes_before + int64_t{number} * p.shape.num_experts;
+  // The chunk's message on this hop, and how much of it the earlier pieces have.
+  const int first_slot = work.first_slots[int64_t{chunk} * p.group.num_nodes + hop];
+  const int64_t first_listed = work.chunk_starts[chunk] + first_slot;
+  const Records records = {args.records + first_listed * *work.record_width, *work.record_width};
+  const int num_rows = work.rows_before[blockIdx.x] - p.before_chunk(work.rows_before, chunk, hop);
+  int num_pairs = work.pairs_before[blockIdx.x] - p.before_chunk(work.pairs_before, chunk, hop);
+
+  for (int first = 0; first < piece.num_slots * top_k; first += kPieceThreads) {
+    const int nth = first + threadIdx.x, i = nth / top_k, k = nth % top_k;
     const int64_t route = piece.first_token * top_k + nth;
-    int place = kNone, row = 0;
-    float weight = 0;
-    if (i < piece.num_tokens) {
-      const Found found = p.work.found[route];
+    const Found found = i < piece.num_tokens && !has_failed ? work.found[route] : Found{kNone, 0};
+    const bool is_here = found.hop == hop;
+    const uint32_t index = 2u * count_earlier(is_here, num_pairs);
+    if (i >= piece.num_slots) continue;
+    const int row = num_rows + __popc(sent & ((1u << i) - 1)), slot = first_slot + row;
+    int place = kNone, term = kNone;
+    if (is_here) {
       const int expert = p.ids[route];
-      weight = args.weights[route];
-      if (has_failed) {
-        if (hop == 0) args.slots[route] = args.terms[route] = kNone;
-      } else if (max(found.hop, 0) == hop) {
-        int term = kNone;
-        if (found.hop == hop) {
-          place = p.group.places[expert / p.num_local()];
-          row = p.work.first_rows[expert] + routes_before[expert] + found.earlier;
-          term = hop == p.group.own_hop ? kFirstSlot - slot : slot;
-        }
-        args.slots[route] = found.hop == hop ? slot : kNone;
-        list_term(p.work.found + route - k, top_k, k, term, args.terms + route - k);
-      }
+      place = p.group.places[expert / p.num_local()];
+      term = hop == p.group.own_hop ? kFirstSlot - slot : slot;
+      records.pool(index, top_k) = work.first_rows[expert] + routes_before[expert] + found.earlier;
+      records.pool(index + 1, top_k) = __float_as_int(args.weights[route]);
     }
-    if (!travels) continue;
-    if (k == 0) args.tokens[chunk_start + slot] = visits >> i & 1 ? piece.first_token + i : kNone;
-    const RouteRecord record(args.routes, chunk_start + slot, top_k);
-    record.place(k) = place;
-    record.row(k) = row;
-    record.weight(k) = weight;
+    if (i < piece.num_tokens && max(found.hop, 0) == hop) {
+      args.slots[route] = is_here ? slot : kNone;
+      if (has_failed) args.terms[route] = kNone;
+      if (!has_failed) list_term(work.found + route - k, top_k, k, term, args.terms + route - k);
+    }
+    if (!(sent >> i & 1)) continue;
+    records.places(row)[k] = place;
+    if (k > 0) continue;
+    records.start(row) = index - row * records.share(top_k);
+    args.tokens[first_listed + row] = visits >> i & 1 ? piece.first_token + i : kNone;
   }
 }
 
@@ -417,8 +486,7 @@ void count(const Call& call, int64_t max_recv_rows, int device, uintptr_t stream
   DeviceGuard guard(device);
   const Planning p(call);
   run(count_pieces, p.work.num_pieces, kPieceThreads, stream, p);
-  const int blocks = blocks_for(p.shape.num_experts, 32) + blocks_for(p.group.num_nodes, 32) + 1;
-  run(report, blocks, kNumThreads, stream, p, max_recv_rows);
+  run(report, 2 + blocks_for(p.shape.num_experts, 32), kNumThreads, stream, p, max_recv_rows);
 }
 
 void place(const Call& call, const PlaceArgs& args, int device, uintptr_t stream) {

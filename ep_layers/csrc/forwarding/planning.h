@@ -30,26 +30,30 @@ struct Call {
   Group group;
   Shape shape;
   const int64_t* ids;  // [T, K]
-  char* scratch;       // of scratch_bytes, 16-byte aligned. The first half fills it for the second.
-  int64_t* message;    // [n, E + 3 + W]
+  char* scratch;       // of scratch_bytes, 8-byte aligned. The first half fills it for the second.
+  // [n, E + 3 + W + 1]. The last word is the share of record.cuh's pool that this rank needs.
+  int64_t* message;
 };
 
 struct PlaceArgs {
   const float* weights;    // [T, K]
-  const int64_t* reports;  // [R, E + 3 + W]
+  const int64_t* reports;  // every rank's message to this node
   int64_t report_stride;
   int alignment, num_slots;
-  bool records;  // Pending.begin_record
-  // Set beforehand if the opening has failed. `reports` may then hold anything, and nothing is
-  // recorded.
+  bool keeps_error;  // Pending.begin_record
+  // Set beforehand if the opening has failed. `reports` may then hold anything, and no error is
+  // kept.
   int* failed;
   int* segments;  // [E/R, 2]
   int64_t* counts;
   int* offsets;
   int64_t* loads;
-  int64_t* summary;  // pinned; null with static shapes
+  // Pinned; null with static shapes. After Placed.summary come the records' width, and `ticket`,
+  // which publishes the rest.
+  int64_t* summary;
+  uint64_t ticket;
   int *tokens, *slots, *terms;
-  int* routes;  // a RouteRecord for each row
+  int* records;  // with room for the widest
 };
 
 int64_t scratch_bytes(const Shape& shape, int num_nodes);

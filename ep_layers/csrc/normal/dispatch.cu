@@ -47,6 +47,7 @@ __device__ bool open_with_new_plan(const DispatchArgs& args, uint64_t sequence) 
   if (elect_leader(op.channel)) {
     const bool host_waits = op.steps == kSend;
     if (!gave_up) sorter.find_list_starts();
+    if (args.staged.base) give_up_if_aborted(op.channel, sequence);
     Verdict verdict = exchange_headers(op.channel, sequence, [&] {
       return header_word(op, [&](Header& header) {
         sorter.report_bad_id(header);
@@ -243,10 +244,10 @@ __global__ __launch_bounds__(kNumThreads,
   start_timeline(op.channel);
   Buffer buffer(kBulk || !std::is_void_v<T> ? op.channel.buffer_bytes : 0);
   if (kBulk && EP_HAS_TMA) __builtin_assume(buffer.bytes() > 0);
-  if (args.staged.base) give_up_if_aborted(op.channel, sequence);
   bool ok, judges = false;
   if (op.steps & kSend) {
-    ok = args.makes_plan ? open_with_new_plan(args, sequence) : open_on_plan(op, sequence);
+    ok = args.makes_plan ? open_with_new_plan(args, sequence)
+                         : open_on_plan(op, sequence, args.staged.base);
   } else {
     ok = !op.header.refusal;  // otherwise the host has allocated no rows and no lists
     judges = publish_second_header(op, sequence);

@@ -56,9 +56,12 @@ __device__ inline bool may_proceed(const Channel& channel) {
   return __syncthreads_or(verdict == kProceed);
 }
 
-// For the whole block: opens an operation on a saved plan.
-__device__ inline bool open_on_plan(const Operation& op, uint64_t sequence) {
+// For the whole block: opens an operation on a saved plan. `is_relayed`: the network brought its
+// input.
+__device__ inline bool open_on_plan(const Operation& op, uint64_t sequence,
+                                    bool is_relayed = false) {
   if (elect_leader(op.channel)) {
+    if (is_relayed) give_up_if_aborted(op.channel, sequence);
     announce(op, sequence,
              exchange_headers(op.channel, sequence, [&] { return header_word_on_plan(op); }));
   }

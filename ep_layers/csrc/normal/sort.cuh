@@ -6,7 +6,6 @@
 #pragma once
 
 #include "../common/sync.cuh"
-#include "../forwarding/record.cuh"
 #include "../kernels.cuh"
 
 namespace ep {
@@ -85,13 +84,12 @@ class RouteSorter {
       int term = kNoRoute;
       if (const int expert = keys.bins[kByExpert]; expert >= 0) {
         const int turn = keys.bins[kByRank] - num_experts_;
-        const int token = id / op_.plan.top_k, k = id % op_.plan.top_k;
-        const RouteRecord record(routing_.records, token, op_.plan.top_k);
-        const int row =
-            routing_.records ? record.row(k) : own_->first_row[expert] + places[kByExpert];
-        const int route = counts_.route_start[turn] + places[kByRank];
-        routes[route] = {row, id, routing_.records ? record.weight(k) : routing_.weights[id],
-                         token};
+        const int top_k = op_.plan.top_k, token = id / top_k;
+        const int2 pair = routing_.records.words ? routing_.records.pair(token, id % top_k, top_k)
+                                                 : int2{own_->first_row[expert] + places[kByExpert],
+                                                        __float_as_int(routing_.weights[id])};
+        const int row = pair.x, route = counts_.route_start[turn] + places[kByRank];
+        routes[route] = {row, id, __int_as_float(pair.y), token};
         term = kInEarlierSlot;
         if (keys.bins[kByVisit] >= 0) {
           const int visit = counts_.visit_start[turn] + places[kByVisit];
@@ -116,7 +114,7 @@ class RouteSorter {
   }
 
   __device__ int64_t id_of(int token, int k) const {
-    if (routing_.records) return RouteRecord(routing_.records, token, op_.plan.top_k).place(k);
+    if (routing_.records.words) return routing_.records.places(token)[k];
     return routing_.id(token * op_.plan.top_k + k);
   }
 

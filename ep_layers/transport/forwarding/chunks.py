@@ -15,8 +15,8 @@ class Cut(NamedTuple):
 
 
 def route_bytes(top_k: int) -> int:
-    """What a dispatch between GPUs sends beside each row: csrc/forwarding/record.cuh."""
-    return 8 * top_k + 4 * -(-top_k // 4)
+    """The most that GPUs send beside a row: the widest record of csrc/forwarding/record.cuh."""
+    return 4 * (1 + -(-top_k // 4) + 2 * top_k)
 
 
 def top_k_of(num_bytes: int) -> int:

@@ -63,6 +63,7 @@ class _Planned(NamedTuple):
     cut: Cut
     chunks: list[TokenChunk]
     num_rows: int
+    record_bytes: int
     landing: Landing | None  # None: it can wait until the first chunk has left
 
 
@@ -91,7 +92,7 @@ class CudaForwarding(CudaCalls[_Tables]):
     def _dispatch(self, request: Request, new: NewDispatch) -> Callable[[], Dispatched]:
         options, x = request.options, packed(new.x)
         planned = (self._plan_static if options.static else self._plan_dynamic)(request, new)
-        placed, state, number, shape, chunks, num_rows, landing = planned
+        placed, state, number, shape, chunks, num_rows, record_bytes, landing = planned
         segments = launch_args.plan_args(
             state=state.data_ptr(),
             num_local_experts=options.num_experts // self._group.size,
@@ -100,14 +101,14 @@ class CudaForwarding(CudaCalls[_Tables]):
         )
         stream = current_stream(self.device)
         tables = _Tables(number, shape, chunks, [], state, segments, placed.lists, stream)
-        deliver = self._send_out(request, tables, x, placed.routes)
+        deliver = self._send_out(request, tables, x, placed.records, record_bytes)
         rows, scales, weights = landing or self._new_landing(request.header, num_rows)
         addresses = rows.data_ptr(), address(weights), address(scales)
         deliver(launch_args.output_args(*addresses))
-        self._openings.close(segments, launch_args.output_args(*addresses, new.zeroes_tail))
+        self._close(request, segments, launch_args.output_args(*addresses, new.zeroes_tail))
         counts_cpu = None
         if placed.summary is not None:
-            self._plans[number], counts_cpu = tables, torch.from_numpy(placed.summary.counts.copy())
+            self._plans[number], counts_cpu = tables, placed.summary.counts()
         got = build(
             Dispatched,
             tokens=rows,
@@ -130,7 +131,9 @@ class CudaForwarding(CudaCalls[_Tables]):
         placed, state = self._place(request, new, counted, frame, None)
         if placed is None:
             raise OpeningFailed
-        return _Planned(placed, state, 0, shape, chunks, header.max_recv_rows, landing)
+        return _Planned(
+            placed, state, 0, shape, chunks, header.max_recv_rows, frame.extra_bytes, landing
+        )
 
     def _plan_dynamic(self, request: Request, new: NewDispatch) -> _Planned:
         """Each rank cuts its own tokens, and sends empty chunks after its last."""
@@ -157,12 +160,17 @@ class CudaForwarding(CudaCalls[_Tables]):
             raise error
         self._pending.found_none()
         shape = openings.longest_cut()
-        chunks = list_chunks(own.chunk_tokens, *summary.sizes[:, : shape.num_chunks].tolist())
-        return _Planned(placed, state, openings.number, shape, chunks, summary.num_rows, None)
+        chunks = list_chunks(own.chunk_tokens, *summary.sizes(shape.num_chunks))
+        sizes = summary.num_rows, summary.record_bytes
+        return _Planned(placed, state, openings.number, shape, chunks, *sizes, None)
 
     def _widths(self, header: Header, counted: CountedOnGpu) -> tuple[int, int, int]:
         """The last three fields of a dispatch's Frame."""
-        return self._wire_bytes(header), route_bytes(counted.ids.shape[1]), counted.message.shape[1]
+        return (
+            self._wire_bytes(header),
+            route_bytes(counted.ids.shape[1]),
+            counted.layout.report_words,
+        )
 
     def _place(
         self,
@@ -173,7 +181,7 @@ class CudaForwarding(CudaCalls[_Tables]):
         stance: Stance | None,
     ) -> tuple[PlacedOnGpu | None, Tensor]:
         """Open the call and plan it. No tables: this rank has waited, and the opening failed."""
-        openings, node, report = self._openings, self._node, counted.message
+        openings, node = self._openings, self._node
         num_words = node.num_state_words + 2 * request.options.num_experts // self._group.size
         state = new_on_current_gpu((num_words,), torch.int32)
         reports = openings.open(
@@ -182,16 +190,17 @@ class CudaForwarding(CudaCalls[_Tables]):
             needs=_row_type(request),
             stance=stance,
             state=state,
-            report=report,
+            report=counted.message_address,
             own_cut=counted.cut,
         )
         if reports is None:
             if not openings.proceeds(request):
                 return None, state
-            reports = openings.share(request, report)
+            reports = openings.share(request, counted.message)
         words = State(state, node.num_state_words, node.failed_word)
         placed = self._planner.place(request, counted, new.weights, reports, words)
-        return placed if openings.proceeds(request) else None, state
+        wait = None if placed.summary is None else placed.summary.wait
+        return placed if openings.proceeds(request, wait) else None, state
 
     def _redispatch(
         self, request: Request, plan: MessagePlan, tables: _Tables, x: Tensor
@@ -200,12 +209,23 @@ class CudaForwarding(CudaCalls[_Tables]):
         rows, scales = fp8.new_rows(header, plan.num_rows, self._node.new_result)
         output = OutputArgs(rows.data_ptr(), 0, address(scales))
         self._open_on(request, tables, Way.OUT, self._wire_bytes(header), 0)
-        self._send_out(request, tables, x, None)(output)
-        self._openings.close(tables.segments, output._replace(zeroes_tail=plan.request.zeroes_tail))
+        self._send_out(request, tables, x, None, 0)(output)
+        self._close(
+            plan.request, tables.segments, output._replace(zeroes_tail=plan.request.zeroes_tail)
+        )
         return lambda: fp8.delivered(header, rows, scales)
 
+    def _close(self, dispatch: Request, segments: PlanArgs, output: OutputArgs) -> None:
+        has_padding = segments.alignment > 1 or dispatch.options.static
+        self._openings.close(segments, output, has_padding=has_padding)
+
     def _send_out(
-        self, request: Request, tables: _Tables, x: Tensor, routes: Tensor | None
+        self,
+        request: Request,
+        tables: _Tables,
+        x: Tensor,
+        records: Tensor | None,
+        record_bytes: int,
     ) -> Callable[[OutputArgs], None]:
         """Send the first chunk. The function that this returns does the rest.
 
@@ -223,11 +243,10 @@ class CudaForwarding(CudaCalls[_Tables]):
         def start(number: int, chunk: TokenChunk) -> Callable[[OutputArgs], None]:
             landed = AreaArgs(base + number % LANDING_SLOTS * slot_bytes, stride)
             parts, arrived = [self._pack(request, tables, chunk, x, landed, wire_bytes)], None
-            if routes is not None:
-                width = route_bytes(top_k)
-                arrived = new_on_current_gpu((sum(chunk.receives), width), torch.uint8)
-                listed = routes[chunk.listed.start * width :] if number else routes
-                parts.append(Part(listed, arrived.data_ptr(), width))
+            if records is not None:
+                arrived = new_on_current_gpu((sum(chunk.receives), record_bytes), torch.uint8)
+                listed = records[chunk.listed.start * record_bytes :] if number else records
+                parts.append(Part(listed, arrived.data_ptr(), record_bytes))
             wait = self._network.send(parts, chunk.sends, chunk.receives, beside)
 
             def finish(output: OutputArgs) -> None:
@@ -371,7 +390,7 @@ class CudaForwarding(CudaCalls[_Tables]):
 
     def _share_counts(self, request: Request, counts: Tensor) -> Tensor:
         openings, report = self._openings, counts.long().repeat(len(self._nodes), 1)
-        reports = openings.open(request, Frame(report_words=len(counts)), report=report)
+        reports = openings.open(request, Frame(report_words=len(counts)), report=report.data_ptr())
         if not openings.proceeds(request):
             raise OpeningFailed
         if reports is None:

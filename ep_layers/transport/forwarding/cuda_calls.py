@@ -72,7 +72,7 @@ class CudaCalls(Forwarding[TablesT]):
                 rendezvous, self.device, gpus, timeout, self._map.node, self._watch
             )
             self._node, self._has_node, self._holds_node = node, True, True
-            room = min(options.num_experts, _MOST_EXPERTS_IN_OPENING) + 3 + SIZES_AT_A_TIME
+            room = min(options.num_experts, _MOST_EXPERTS_IN_OPENING) + 4 + SIZES_AT_A_TIME
             links = self._map, self._network, node, self._watch
             self._openings = Openings(*links, self._pending, self._ledger, room)
             try:

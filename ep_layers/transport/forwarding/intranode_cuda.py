@@ -252,18 +252,19 @@ class CudaIntranode(LendingTransport):
         step: CudaStep,
         landed: AreaArgs,
         output: OutputArgs,
-        routes: Tensor | None,
+        records: Tensor | None,
     ) -> None:
-        """Take the M rows that have landed to their places. With `routes`, it makes the plan."""
+        """Take the M rows that have landed to their places. With `records`, it makes the plan."""
         plan, routing = step.args, None
-        if routes is not None:
+        if records is not None:
             routing = launch_args.routing_args(
                 ids=0,
                 ids_are_int64=False,
                 weights=0,
                 tokens_per_expert=plan.state - 16,
                 offsets=plan.state - 8,
-                records=routes.data_ptr(),
+                records=records.data_ptr(),
+                record_words=records.shape[1] // 4,
             )
         x = landed.base + self.place * landed.stride
         args = launch_args.dispatch_args(plan, routing, x, output, staged=landed)

@@ -14,7 +14,7 @@ up everything behind it, and watch.py aborts NCCL before any of those messages c
 import enum
 import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ from ep_layers.transport.forwarding.intranode_cuda import CudaIntranode
 from ep_layers.transport.forwarding.network import Network, Part
 from ep_layers.transport.forwarding.rails import RailMap
 from ep_layers.transport.forwarding.watch import BEGAN, FAILED, HEADER_WORDS, OPENING_WORDS, Watch
-from ep_layers.transport.peer.inflight import address, current_stream
+from ep_layers.transport.peer.inflight import current_stream
 from ep_layers.transport.stats import TransferStats
 
 _SPIN_SECONDS = 0.002
@@ -101,6 +101,9 @@ class Openings:
         self._known = weakref.WeakKeyDictionary[TransferStats, dict[Hashable, int]]()
         self._lesson: tuple[dict[Hashable, int], Hashable, int] | None = None  # of this call
         self._done = torch.cuda.Event()
+        # A dispatch reads these while its rows wait, and NumPy takes several times as long.
+        self._board = watch.board.data
+        self._cuts = watch.openings[:, _CUT].data, watch.openings[:, _CUT + 1].data
         self.is_open, self.stance = False, Stance.QUEUED
 
     @property
@@ -121,7 +124,7 @@ class Openings:
         stance: Stance | None = None,
         plan: PlanArgs = _NO_PLAN,
         state: Tensor | None = None,
-        report: Tensor | None = None,
+        report: int = 0,
         own_cut: Cut = Cut(0, 0),  # noqa: B008
     ) -> Tensor | None:
         """Begin a call. Returns every rank's report, unless that is too long for an opening.
@@ -132,7 +135,7 @@ class Openings:
             stance: By default, it is QUEUED if such a call has succeeded before.
             plan: The saved plan that it follows.
             state: That of the plan that it makes, whose leading words then get the verdict.
-            report: [n, frame.report_words] int64, a row for each node.
+            report: The address of [n, frame.report_words] int64, a row for each node.
             own_cut: For `longest_cut`.
         """
         node, watch, pending, sent = self._node, self._watch, self._pending, self._sent
@@ -145,13 +148,13 @@ class Openings:
                 stance, self._lesson = Stance.WAITS, (known, kind, frame.chunk_tokens)
         self.stance = stance or Stance.QUEUED
         if frame.report_words > self.room:
-            report = None
+            report = 0
         settings = self._settings = node.settings(request)
         verdict = self._verdict if state is None else state
         self._state = verdict  # the last kernel reads it
         ledger = self._ledger = LedgerArgs(*self._books, settings.totals, verdict.data_ptr())
         given = [*frame, self.stance, pending.on_host is not None, *own_cut, 0]
-        reports = address(report), 0 if report is None else frame.report_words
+        reports = report, frame.report_words if report else 0
         flag, stream = pending.on_device.data_ptr(), node.raw_stream()
         args = PostArgs(plan, ledger, given, flag, *reports, sent.data_ptr(), *sent.shape)
 
@@ -162,7 +165,7 @@ class Openings:
         records = self.stance == Stance.QUEUED and pending.begin_record()
         kept = (flag, pending.headers.data_ptr()) if records else (0, 0)
         self._gather(request, ledger, self._relayed, self._heard, kept)
-        return None if report is None else self._reports
+        return self._reports if report else None
 
     def share(self, request: Request, report: Tensor) -> Tensor:
         """Every rank's report, by a second exchange."""
@@ -173,22 +176,27 @@ class Openings:
         self._gather(request, self._ledger._replace(verdict=0), relayed, heard, (0, 0))
         return heard
 
-    def proceeds(self, request: Request) -> bool:
-        """Unless this rank has queued its call, it waits for all that is on the current stream."""
+    def proceeds(self, request: Request, wait: Callable[[float], bool] | None = None) -> bool:
+        """Unless this rank has queued its call, it waits for all that is on the current stream.
+
+        `wait` may end that sooner. It takes seconds, and says whether enough has run in that time.
+        """
         if self.stance == Stance.QUEUED:
             return True
-        self._wait(request)
-        return bool(self._watch.board[FAILED] != self._watch.board[BEGAN])
-
-    def _wait(self, request: Request) -> None:
-        done, watch, start = self._done, self._watch, time.monotonic()
-        done.record(current_stream(self._sent.device))
         with request.stats.blocked:
-            while not done.query():
-                if (waited := time.monotonic() - start) > _SPIN_SECONDS:
-                    watch.raise_if_halted()
-                    time.sleep(min(waited / 100, 0.01))
-        watch.raise_if_halted()
+            self._wait(wait)
+        self._watch.raise_if_halted()
+        return self._board[FAILED] != self._board[BEGAN]
+
+    def _wait(self, wait: Callable[[float], bool] | None) -> None:
+        done, start = self._done, time.monotonic()
+        if wait is not None and wait(_SPIN_SECONDS):
+            return
+        done.record(current_stream(self._sent.device))
+        while not done.query():
+            if (waited := time.monotonic() - start) > _SPIN_SECONDS:
+                self._watch.raise_if_halted()
+                time.sleep(min(waited / 100, 0.01))
 
     def close(
         self,
@@ -197,11 +205,14 @@ class Openings:
         y: int = 0,
         route_values: int = 0,
         calls: int = 1,
+        has_padding: bool = False,
     ) -> None:
         """End the call. Its results get their padding, or NaN if it has failed."""
         network, node, self.is_open = self._network, self._node, False
         args = CloseArgs(plan, self._ledger, calls, network.num_bytes, output, y, route_values)
-        node.launcher.close_call(args, self._settings.all_blocks, node.raw_stream())
+        # Each block reads the host's memory, which is slow.
+        blocks = self._settings.all_blocks if has_padding else self._settings.one_block
+        node.launcher.close_call(args, blocks, node.raw_stream())
         network.num_bytes = 0
 
     def remember(self) -> None:
@@ -214,7 +225,7 @@ class Openings:
 
     @property
     def number(self) -> int:
-        return int(self._watch.board[BEGAN])
+        return self._board[BEGAN]
 
     def frames(self) -> list[Frame]:
         return [Frame(*words) for words in self._watch.openings[:, _FRAME].tolist()]
@@ -229,7 +240,7 @@ class Openings:
         return bool((openings[:, _STANCE] == Stance.RAISES).all() and openings[:, _UNRAISED].any())
 
     def longest_cut(self) -> Cut:
-        return Cut(*self._watch.openings[:, _CUT : _CUT + 2].max(0).tolist())
+        return Cut(*map(max, self._cuts))
 
     def _gather(
         self,

@@ -63,9 +63,9 @@ def bits_of(weights: Tensor) -> Tensor:
     return weights.contiguous().view(torch.int64 if weights.element_size() == 8 else torch.int32)
 
 
-def most_rows(request: Request, cut: Cut, num_nodes: int, shape: tuple[int, ...]) -> int:
+def most_rows(is_static: bool, cut: Cut, num_nodes: int, shape: tuple[int, ...]) -> int:
     """A bound on S, for routes of this shape. Static shapes send every slot to every node."""
-    if request.options.static:
+    if is_static:
         return num_nodes * cut.num_chunks * cut.chunk_tokens
     return shape[0] * min(shape[1], num_nodes)
 
@@ -105,7 +105,7 @@ class Planner:
         else:
             hops = hops.masked_fill(layout.failed, NONE)
 
-        size = most_rows(request, counted.cut, num_nodes, weights.shape)
+        size = most_rows(request.options.static, counted.cut, num_nodes, weights.shape)
         bits = F.pad(bits_of(weights), (0, 0, 0, len(ids) - len(weights)))
         places, rows = self.rails.places[ranks], _final_rows(ids, reports, layout.offsets, rank)
         by_chunk = sent.transpose(0, 1).contiguous()

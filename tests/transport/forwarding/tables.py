@@ -31,6 +31,8 @@ class Call:
     max_recv_rows: int | None = None
     bad_rank: int | None = None  # which has bad ids
     earlier_error: str | None = None  # on the "host" or the "device"
+    has_failed: bool = False  # in its opening
+    others_share: int = 1  # of the pool of routes, that the other ranks need
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -71,33 +73,55 @@ def _others_reports(call, generator):
         rest[call.bad_rank, :2] = torch.tensor([3, -9])
     shape = call.num_ranks, call.num_sizes
     sizes = torch.randint(call.cut.chunk_tokens + 1, shape, generator=generator)
-    return torch.cat([reports, rest, sizes], dim=1)
+    return F.pad(torch.cat([reports, rest, sizes], dim=1), (0, 1), value=call.others_share)
 
 
-def _as_tensors(placed, num_rows, shape):
-    """The kernels' tables in the form that Planner gives them."""
-    torch.cuda.synchronize()
-    lists, top_k = placed.lists, shape[1]
+def _unpacked(records, top_k):
+    """Routes [M, 3, K] from one message's records, by the layout in csrc/forwarding/record.cuh."""
+    words, first_shared = records.view(torch.int32), 1 + -(-top_k // 4)
+    places, shares = records[:, 4 : 4 + top_k].view(torch.int8).int(), words[:, first_shared:]
+    starts = torch.arange(len(words)) * shares.shape[1] + words[:, 0]
+    exists = places != NONE
+    indices = (starts[:, None] + 2 * (exists.cumsum(1) - 1))[exists]
+    assert indices.tolist() == list(range(0, 2 * len(indices), 2))  # no gaps
+    routes = F.pad(places[:, None], (0, 0, 0, 2))
+    routes[:, 1][exists], routes[:, 2][exists] = shares.flatten()[
+        torch.stack([indices, indices + 1])
+    ]
+    return routes
+
+
+def _as_tensors(call, placed, sizes, shares):
+    """The kernels' tables in the form that Planner gives them. `shares` are what all ranks need."""
+    lists, summary, top_k, num_rows = placed.lists, placed.summary, call.top_k, sum(sizes)
 
     def table(address, *shape):
         first = (address - lists.memory.data_ptr()) // 4
         return lists.memory[first : first + torch.Size(shape).numel()].view(shape)
 
-    records = placed.routes[: num_rows * route_bytes(top_k)].view(num_rows, route_bytes(top_k))
-    rows, bits = records[:, : 8 * top_k].view(torch.int32).chunk(2, dim=1)
-    places = records[:, 8 * top_k : 9 * top_k].view(torch.int8).int()
+    assert summary is None or summary.wait(10)
+    width = route_bytes(top_k) if summary is None else summary.record_bytes
+    records = placed.records[: num_rows * width].view(num_rows, width).cpu()
+    messages = [_unpacked(each, top_k) for each in records.split(sizes)]
+    if summary is not None:
+        assert width == route_bytes(top_k) - 8 * top_k + 4 * max(*shares, 1)
+        needs = [-(-2 * int((m[:, 0] != NONE).sum()) // len(m)) for m in messages if len(m)]
+        assert max(needs, default=0) in (shares[call.rank], *[0] * call.has_failed)
+        sizes = torch.tensor(summary.sizes(call.num_sizes)).mT.flatten()
+        firsts = torch.tensor([summary.has_error, summary.num_rows])
+        summary = torch.cat([firsts, summary.counts(), sizes])
     return Placed(
         table(lists.tokens, num_rows),
-        torch.stack([places, rows, bits], dim=1),
-        table(lists.slots, *shape).long(),
-        table(lists.terms, *shape),
+        torch.cat(messages),
+        table(lists.slots, call.tokens, top_k).long(),
+        table(lists.terms, call.tokens, top_k),
         placed.counts,
         placed.offsets,
-        placed.summary and torch.tensor(placed.summary.words),
+        summary,
     )
 
 
-def _tables(kind, call, device, has_failed=False):
+def _tables(kind, call, device):
     """All that a planner gives or changes, by name."""
     device, generator = torch.device(device), torch.Generator().manual_seed(0)
     shape, cut = (call.top_k, call.tokens), call.cut
@@ -114,22 +138,26 @@ def _tables(kind, call, device, has_failed=False):
         pending.record(torch.tensor(True, device=device))
     planner = kind(rails, pending)
     counted = planner.count(request, ids.to(device), cut, call.num_sizes)
-    reports = F.pad(_others_reports(call, generator), (3, 1)).to(device)[:, 3:-1]
-    reports[call.rank] = counted.message[rails.own_hop]
+    message = counted.message
+    reports = F.pad(_others_reports(call, generator), (3, 1)).to(device)[:, 3:][
+        :, : message.shape[1]
+    ]
+    reports[call.rank] = message[rails.own_hop]
     words = torch.full((NUM_LEADING + 2 * call.num_local,), 9, dtype=torch.int32, device=device)
-    words[FAILED_WORD] = has_failed
+    words[FAILED_WORD] = call.has_failed
     state = State(words, NUM_LEADING, FAILED_WORD)
     placed = planner.place(request, counted, weights.to(device), reports, state)
 
-    num_sent = int(counted.message[:, call.num_experts + 3 :].sum())
+    message = message[:, : call.num_experts + 3 + call.num_sizes]
+    sizes = message[:, call.num_experts + 3 :].t().flatten().tolist()
     if call.max_recv_rows:
-        num_sent = len(call.nodes) * cut.num_chunks * cut.chunk_tokens
+        sizes = [cut.chunk_tokens] * cut.num_chunks * len(call.nodes)
     if kind is not Planner:
-        placed = _as_tensors(placed, num_sent, ids.shape)
-    routes = placed.routes[:num_sent].clone()
-    routes[:, 1].masked_fill_(routes[:, 0] == NONE, 0)
-    return placed._replace(tokens=placed.tokens[:num_sent], routes=routes)._asdict() | {
-        "message": counted.message,
+        placed = _as_tensors(call, placed, sizes, reports[:, -1].tolist())
+    routes = placed.routes[: sum(sizes)].clone()
+    routes[:, 1:].masked_fill_(routes[:, :1] == NONE, 0)
+    return placed._replace(tokens=placed.tokens[: sum(sizes)], routes=routes)._asdict() | {
+        "message": message,
         "state": words,
         "loads": request.stats.loads,
         "pending": pending.on_device,
@@ -163,12 +191,13 @@ def check_small_cases(device):
         tiny.but(top_k=11, nodes=((0, 1),), rank=1, num_local=130, alignment=8),
         tiny.but(tokens=0),
         tiny.but(top_k=1),
+        call.but(others_share=6),
         call.but(top_k=300),
         call.but(cut=Cut(35, 2)),
         static.but(tokens=0),
     ):
         check_kernels(each, device)
     # After a failed opening, the reports may hold anything.
-    found = _tables(kernel_planning.KernelPlanner, tiny.but(bad_rank=1), device, has_failed=True)
+    found = _tables(kernel_planning.KernelPlanner, tiny.but(bad_rank=1, has_failed=True), device)
     assert not (found["pending"] or found["counts"].any() or (found["loads"] != 7).any())
     assert found["state"][FAILED_WORD] == 1 and (found["routes"][:, 0] == NONE).all()
