@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -39,8 +41,35 @@ def test_it_halts_held_and_late_calls_while_another_thread_has_the_gil():
 def test_it_leaves_a_call_to_python_while_it_is_fed():
     held = Watched(0, [BEGAN, HELD])
     for _ in range(26):
-        held.watchdog.feed()
+        held.watchdog.feed(math.inf)
         time.sleep(0.1)
     assert not held.is_halted()
     held.watchdog.halt()
     assert held.board[RELEASED] == held.mailbox[0] == 1
+
+
+_AFTER_A_HALT = """
+import sys, time
+import numpy as np
+from ep_layers import _C
+
+board = np.zeros(8, np.int64)
+watchdog = _C.Watchdog(board.ctypes.data)
+watchdog.feed(0.5)
+watchdog.halt()
+watchdog.stop()
+for call in range(1, 11):
+    board[[0, 2]] = call, call - 1
+    time.sleep(0.1)
+board[2] = call
+time.sleep(1)
+print("slow and idle", flush=True)
+board[0] += 1
+time.sleep(20)
+"""
+
+
+def test_it_ends_the_process_only_if_a_replay_is_stuck_after_a_halt():
+    ended = subprocess.run([sys.executable, "-c", _AFTER_A_HALT], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (1, "slow and idle\n")
+    assert "a CUDA graph with later calls has blocked the GPU" in ended.stderr

@@ -17,6 +17,13 @@ void bind(py::module_& module) {
         const py::gil_scoped_release released;
         return std::make_shared<Rail>(device, id, own_hop, num_hops, max_sms);
       }))
+      .def(
+          "confirm_messages",
+          [](Rail& self, uintptr_t mailbox, uintptr_t words) {
+            self.confirm_messages(&reinterpret_cast<Mailbox*>(mailbox)->host_abort,
+                                  reinterpret_cast<uint64_t*>(words));
+          },
+          without_gil)
       .def("send", &Rail::send, without_gil)
       .def(
           "abort", [](Rail& self) { self.start_abort().wait(); }, without_gil)

@@ -83,6 +83,13 @@ Rail::Rail(int device, const std::string& id, int own_hop, int num_hops, int max
   communicator_ = communicator;
 }
 
+void Rail::confirm_messages(uint64_t* host_abort, uint64_t* words) {
+  DeviceGuard guard(device_);
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, relay_kernel()), "loading");
+  relays_ = {host_abort, words, num_hops_};
+}
+
 void Rail::send(const std::vector<Part>& parts, const std::vector<int64_t>& sends,
                 const std::vector<int64_t>& receives, uintptr_t stream) {
   if (sends.size() != static_cast<size_t>(num_hops_) || receives.size() != sends.size()) {
@@ -104,14 +111,31 @@ void Rail::send(const std::vector<Part>& parts, const std::vector<int64_t>& send
     }
   }
   check_nccl(status | nccl().end_group(), "refused a message");
+  if (relays_.words) exchange_abort_words(communicator, stream);
+}
+
+// NCCL sends so few bytes with a flag in each word, so these cannot be stale.
+void Rail::exchange_abort_words(void* communicator, uintptr_t stream) {
+  const auto own = reinterpret_cast<uintptr_t>(relays_.host_abort);
+  int status = nccl().start_group();
+  for (int hop = 0; hop < num_hops_; ++hop) {
+    if (hop == own_hop_) continue;
+    const auto theirs = reinterpret_cast<uintptr_t>(relays_.words + hop);
+    status |= nccl().send(own, sizeof(uint64_t), kUint8, hop, communicator, stream);
+    status |= nccl().receive(theirs, sizeof(uint64_t), kUint8, hop, communicator, stream);
+  }
+  check_nccl(status | nccl().end_group(), "refused a message");
+  void* args = &relays_;
+  check(cudaLaunchKernel(relay_kernel(), 1, 32, &args, 0, reinterpret_cast<cudaStream_t>(stream)),
+        "kernel launch");
 }
 
 std::shared_future<void> Rail::start_abort() {
   std::call_once(has_aborted_, [this] {
     void* communicator = communicator_.exchange(nullptr);
     // A sender that takes longer waits for room in the GPU's queue, which only the abort can make.
-    // NCCL frees nothing until that queue has run dry.
-    const std::unique_lock lock(sending_, std::chrono::milliseconds(200));
+    // It then has until NCCL's earlier kernels have ended and its proxy has stopped.
+    const std::unique_lock lock(sending_, std::chrono::seconds(1));
     std::promise<void> started;
     std::future<void> has_started = started.get_future();
     std::packaged_task<void()> task([communicator, started = std::move(started)]() mutable {

@@ -2,6 +2,8 @@
 
 #include <chrono>
 #include <cmath>
+#include <cstdio>
+#include <cstdlib>
 #include <thread>
 
 namespace ep::network {
@@ -16,6 +18,16 @@ constexpr Seconds kAbortWait{0.5};  // for an abort to take hold: it cannot end 
 uint64_t load(const uint64_t& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 void set(uint64_t& word) { __atomic_store_n(&word, 1, __ATOMIC_SEQ_CST); }
 
+std::atomic<bool> is_exiting = false;  // CUDA is about to unmap its pinned memory
+
+[[noreturn]] void end_process(double stalled) {
+  std::fprintf(stderr,
+               "ep_layers: a call across nodes has failed, and a CUDA graph with later calls has "
+               "blocked the GPU for %.0f s since. Nothing can free it, so this process ends.\n",
+               stalled);
+  std::_Exit(1);
+}
+
 }  // namespace
 
 // The thread shares it, so nothing waits for that thread to end.
@@ -24,27 +36,24 @@ struct Watchdog::State {
   Board* board;      // null once stopped
   Mailbox* mailbox = nullptr;
   std::shared_ptr<Rail> rail;
-  double timeout = INFINITY;
+  double timeout = INFINITY, grace = INFINITY;
   uint64_t stalled_call = 0;
   Clock::time_point stalled_since, fed_at = Clock::now();
   bool is_halted = false;
   std::optional<Look> last_look;
 
-  bool finds_abandoned_call() {
+  // For how long the unfinished call has been seen, if there is one.
+  std::optional<double> find_stall() {
     const uint64_t began = load(board->began);
     const Clock::time_point now = Clock::now();
     if (began != stalled_call) stalled_call = began, stalled_since = now;
-    if (began == load(board->ended) || now - fed_at < kSilence) return false;
-    const double stalled = Seconds(now - stalled_since).count();
-    if (!load(board->held) && stalled < timeout) return false;
-    const auto* words = reinterpret_cast<const int64_t*>(board);
-    last_look = {{words, words + sizeof(Board) / 8}, stalled};
-    return true;
+    if (load(board->ended) >= began) return std::nullopt;
+    return Seconds(now - stalled_since).count();
   }
 
   void halt() {
     std::unique_lock lock(mutex);
-    is_halted = true;
+    is_halted = true, stalled_call = 0;
     if (mailbox) set(mailbox->host_abort);
     if (const std::shared_ptr<Rail> aborting = rail) {
       lock.unlock();
@@ -54,18 +63,31 @@ struct Watchdog::State {
     if (board) set(board->released);
   }
 
-  void run() {
-    while (true) {
-      std::this_thread::sleep_for(kTick);
-      const std::lock_guard lock(mutex);
-      if (!board || is_halted) return;
-      if (finds_abandoned_call()) break;
+  // False once there is nothing left to watch.
+  bool look() {
+    std::unique_lock lock(mutex);
+    if (!board || is_exiting) return false;
+    const std::optional<double> stalled = find_stall();
+    if (!stalled) return true;
+    if (is_halted) {
+      if (*stalled >= grace) end_process(*stalled);
+    } else if (Clock::now() - fed_at >= kSilence && (load(board->held) || *stalled >= timeout)) {
+      const auto* words = reinterpret_cast<const int64_t*>(board);
+      last_look = {{words, words + sizeof(Board) / 8}, *stalled};
+      lock.unlock();
+      halt();
     }
-    halt();
+    return true;
+  }
+
+  void run() {
+    do std::this_thread::sleep_for(kTick);
+    while (look());
   }
 };
 
 Watchdog::Watchdog(Board* board) : state_(std::make_shared<State>()) {
+  [[maybe_unused]] static const int once = std::atexit([] { is_exiting = true; });
   state_->board = board;
   std::thread(&State::run, state_).detach();
 }
@@ -87,9 +109,9 @@ void Watchdog::set_timeout(double seconds) {
   state_->timeout = seconds;
 }
 
-void Watchdog::feed() {
+void Watchdog::feed(double grace) {
   const std::lock_guard lock(state_->mutex);
-  state_->fed_at = Clock::now();
+  state_->fed_at = Clock::now(), state_->grace = grace;
 }
 
 void Watchdog::halt() { state_->halt(); }
@@ -101,7 +123,8 @@ std::optional<Watchdog::Look> Watchdog::last_look() const {
 
 void Watchdog::stop() {
   const std::lock_guard lock(state_->mutex);
-  state_->board = nullptr, state_->mailbox = nullptr;
+  state_->mailbox = nullptr;
+  if (!state_->is_halted || std::isinf(state_->grace)) state_->board = nullptr;
 }
 
 }  // namespace ep::network

@@ -76,6 +76,7 @@ class Backends:
             self.nccl = native.Rail(device.index, store.get("id"), own_hop, len(members), max_sms)
             parts, ones = [(sent.data_ptr(), received.data_ptr(), 1, True)], [1] * len(members)
             self.nccl.send(parts, ones, ones, internals.raw_stream(device.index))
+            torch.cuda.current_stream(device).synchronize()  # only here does it have a deadline
 
         self._connect_gpus(device, members, connect)
 

@@ -20,7 +20,7 @@ from ep_layers.transport.forwarding.intranode_cuda import CudaIntranode
 from ep_layers.transport.forwarding.kernel_planning import load_kernels
 from ep_layers.transport.forwarding.network import NcclNetwork, Network, Part
 from ep_layers.transport.forwarding.opening import Frame, Openings, Stance, Way
-from ep_layers.transport.forwarding.watch import Watch, new_board
+from ep_layers.transport.forwarding.watch import ENDED, Watch, new_board
 from ep_layers.transport.group import shutdown
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.hardware.topology import Gpu
@@ -52,9 +52,7 @@ class CudaCalls(Forwarding[TablesT]):
             self._ledger = board, torch.zeros((), dtype=torch.int64, device=device)
         self._network = self._connect(rendezvous, board, timeout)
         watchdog = kernels.extension().Watchdog(board.data_ptr())
-        if self._network.rail is not None:
-            watchdog.guard_rail(self._network.rail)
-        self._watch = Watch(rendezvous, board, watchdog)
+        self._watch = Watch(rendezvous, board, self._network, watchdog)
 
     def _connect(self, rendezvous: Rendezvous, board: Tensor, timeout: float) -> Network:
         return NcclNetwork(rendezvous, self.device, self._map, timeout)
@@ -76,6 +74,8 @@ class CudaCalls(Forwarding[TablesT]):
             self._node, self._has_node, self._holds_node = node, True, True
             room = min(options.num_experts, _MOST_EXPERTS_IN_OPENING) + 3 + SIZES_AT_A_TIME
             links = self._map, self._network, node, self._watch
+            if self._network.abort_words is not None:
+                node.kept.append(self._network.abort_words)
             self._openings = Openings(*links, self._pending, self._ledger, room)
             try:
                 node.area(self._openings.heard_bytes, timeout)
@@ -240,13 +240,17 @@ class CudaCalls(Forwarding[TablesT]):
         is_open, openings.is_open = openings.is_open, False
         if not is_open:
             return
+        captures = torch.cuda.is_current_stream_capturing()
+        if watch.captured and not captures:  # or the Watchdog would take it for a stuck replay
+            board, num_calls = self._ledger
+            board[ENDED].copy_(num_calls, non_blocking=True)
         if watch.is_ending():
             if type(cause) is RuntimeError:  # NCCL refuses a message once it has been aborted
                 watch.raise_if_halted()
         elif (
             isinstance(cause, EPError)  # all ranks raise it at the same step
             or self._group.size == 1
-            or torch.cuda.is_current_stream_capturing()
+            or captures
         ):
             self._network.join()
             openings.close()

@@ -4,6 +4,7 @@ Nothing here has a deadline: watch.py has that.
 """
 
 import abc
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +15,7 @@ from ep_layers import kernels
 from ep_layers.transport.all_to_all.backends import Backends
 from ep_layers.transport.forwarding.rails import RailMap
 from ep_layers.transport.group.rendezvous import Rendezvous
-from ep_layers.transport.hardware.topology import Unsupported
+from ep_layers.transport.hardware import topology
 from ep_layers.transport.peer.inflight import current_stream
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ Span = tuple[int, int, int, bool]  # a Part whose source is an address too
 
 class Network(abc.ABC):
     rail: "Rail | None" = None  # what a halt must abort, beside our kernels
+    abort_words: Tensor | None = None  # the relays', where csrc/network/rail.h needs them
 
     def __init__(self, device: torch.device, rails: RailMap) -> None:
         self.num_bytes = 0  # sent to other nodes, since the caller last cleared this
@@ -77,6 +79,12 @@ class Network(abc.ABC):
         while self._unjoined:
             self._unjoined.pop().wait(current_stream(self._device))
 
+    def guard(self, mailbox: Tensor) -> None:  # noqa: B027
+        """From now on a relay's abort fails this mailbox's kernels, if it could go unseen."""
+
+    def aborted_relays(self) -> list[int]:
+        return []
+
     @abc.abstractmethod
     def close(self, failing: bool) -> None: ...
 
@@ -94,6 +102,10 @@ class NcclNetwork(Network):
     ) -> None:
         super().__init__(device, rails)
         _load_nccl(rendezvous, timeout)
+        self._relays = rails.relays
+        if _may_share_memory(rendezvous, device, rails.relays, timeout):
+            length = len(rails.relays) + 1
+            self.abort_words = torch.zeros(length, dtype=torch.int64, device="cpu", pin_memory=True)
         self._backends = Backends(rendezvous, timeout)
         try:
             self._backends.connect_rail(device, rails.relays, _RELAY_SMS)
@@ -102,6 +114,15 @@ class NcclNetwork(Network):
             raise
         self.rail = self._backends.nccl
 
+    def guard(self, mailbox: Tensor) -> None:
+        if self.abort_words is not None:
+            self.rail.confirm_messages(mailbox.data_ptr(), self.abort_words.data_ptr())
+
+    def aborted_relays(self) -> list[int]:
+        if self.abort_words is None or not (words := self.abort_words.tolist())[-1]:
+            return []
+        return [rank for rank, word in zip(self._relays, words, strict=False) if word]
+
     def close(self, failing: bool) -> None:
         self._backends.close(failing, self._captured)
 
@@ -109,6 +130,17 @@ class NcclNetwork(Network):
         self, spans: list[Span], sends: list[int], receives: list[int], stream: int
     ) -> None:
         self.rail.send(spans, sends, receives, stream)
+
+
+def _may_share_memory(
+    rendezvous: Rendezvous, device: torch.device, relays: list[int], timeout: float
+) -> bool:
+    """Whether NCCL may join two of the relays without a network."""
+    gpu = topology.describe_gpu(device.index, None)
+    host = f"{gpu['machine']} {os.environ.get('NCCL_HOSTID')}"
+    places = rendezvous.exchange([host, gpu["domain"] != gpu["machine"] and gpu["domain"]], timeout)
+    names = [name for rank in relays for name in places[rank] if name]
+    return len(set(names)) < len(names)
 
 
 def _load_nccl(rendezvous: Rendezvous, timeout: float) -> None:
@@ -120,7 +152,7 @@ def _load_nccl(rendezvous: Rendezvous, timeout: float) -> None:
         reason = str(error)
     for rank, found in enumerate(rendezvous.exchange(reason, timeout)):
         if found:
-            raise Unsupported(
+            raise topology.Unsupported(
                 f"rank {rank} cannot find NCCL's functions ({found}); forwarding needs a PyTorch "
                 "that links NCCL as a shared library, as its wheels do"
             )

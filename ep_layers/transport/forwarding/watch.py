@@ -9,6 +9,7 @@ csrc/network/watchdog.h halts the transport first, and the error is found afterw
 
 import contextlib
 import copy
+import functools
 import math
 import threading
 import time
@@ -21,6 +22,7 @@ import torch
 from ep_layers.errors import EPError
 from ep_layers.transport.all_to_all.communicator import find_missing
 from ep_layers.transport.all_to_all.pending import explain_failure
+from ep_layers.transport.forwarding.network import Network
 from ep_layers.transport.group.deadlock import CallSequence, Wait
 from ep_layers.transport.group.rendezvous import Rendezvous
 from ep_layers.transport.group.store import StoreLost
@@ -34,14 +36,20 @@ if TYPE_CHECKING:
 # The words of a Board and of an Opening, as in csrc/normal/opening.h.
 BEGAN, OPENED, ENDED, FAILED, HELD, RELEASED, OPERATIONS = range(7)
 _BOARD_WORDS, HEADER_WORDS, OPENING_WORDS = 8, 64, 76
+_GRACE_SECONDS = 30.0  # after a halt, for a replayed call to move on
 
 
 class Watch(CallSequence):
     waits_on_gpu = True
 
-    def __init__(self, rendezvous: Rendezvous, memory: torch.Tensor, watchdog: "Watchdog") -> None:
+    def __init__(
+        self, rendezvous: Rendezvous, memory: torch.Tensor, network: Network, watchdog: "Watchdog"
+    ) -> None:
         """`memory` is from `new_board`, and is the Watchdog's too."""
         self._rendezvous, self._group, self._watchdog = rendezvous, rendezvous.group, watchdog
+        self._network = network
+        if network.rail is not None:
+            watchdog.guard_rail(network.rail)
         key, activity = f"{rendezvous.number} messages", "a call on the forwarding transport"
         super().__init__(self._group.detector, key, activity)
         self.board = memory.numpy()[:_BOARD_WORDS]
@@ -57,6 +65,7 @@ class Watch(CallSequence):
     def guard_kernels(self, mailbox: torch.Tensor) -> None:
         """From now on a halt ends the waits of this mailbox's kernels."""
         self._watchdog.guard_kernels(mailbox.data_ptr())
+        self._network.guard(mailbox)
         self._mailbox = mailbox
 
     def count_call(self, timeout: float) -> int:
@@ -69,9 +78,13 @@ class Watch(CallSequence):
 
     def is_ending(self) -> bool:
         """Whether the transport has halted, or is about to."""
-        if not self._is_halted and (look := self._watchdog.last_look()):
-            self._act(*look)
-        return self._has_acted or self._is_halted
+        if self._is_halted:
+            return True
+        if look := self._watchdog.last_look():
+            self._act(functools.partial(self._explain, *look))
+        elif relays := self._network.aborted_relays():
+            self._act(functools.partial(self._blame, relays))
+        return self._has_acted
 
     def raise_if_halted(self) -> None:
         if self.is_ending():
@@ -111,7 +124,7 @@ class Watch(CallSequence):
             self.abort()
         self._is_halted = True
         self.detector.remove(self)
-        self._worker.start(self._watchdog.stop)  # after any halt
+        self._worker.start(lambda: self._watchdog.stop())  # after any halt, which needs our memory
         self._worker.stop()
 
     # The detector's thread calls these.
@@ -120,7 +133,7 @@ class Watch(CallSequence):
         return self.captured
 
     def current_wait(self) -> Wait | None:
-        self._watchdog.feed()
+        self._feed()
         self.is_ending()
         words, now = self.board.tolist(), time.monotonic()
         began, opened, ended, _, held, *_ = words
@@ -131,21 +144,24 @@ class Watch(CallSequence):
             self._seen = began, now
             return None
         if held or now - since >= self.timeout:
-            self._act(words, now - since)
+            self._act(functools.partial(self._explain, words, now - since))
         # An opening needs every rank, so it lacks any that is stuck in another call.
         return Wait(began, self._group.everyone_else() if opened < began else None)
 
     def abort(self) -> None:
         if not self._is_halted:
-            self._is_halted = True
+            self._feed()
             self._worker.start(self._watchdog.halt)
+            self._is_halted = True  # last, or `stop` could queue its own job first
 
-    def _act(self, words: list[int], waited: float) -> None:
-        """Find the error of the call that the board has shown with `words`, and halt."""
+    def _feed(self) -> None:
+        self._watchdog.feed(_GRACE_SECONDS if self.captured else math.inf)
+
+    def _act(self, find_error: Callable[[], None]) -> None:
         with self._acting:
             if not self._has_acted:
                 self._has_acted = True
-                self._worker.start(lambda: self._then_abort(lambda: self._explain(words, waited)))
+                self._worker.start(lambda: self._then_abort(find_error))
 
     # The worker runs these.
 
@@ -158,7 +174,12 @@ class Watch(CallSequence):
         finally:
             self.abort()
 
+    def _blame(self, relays: list[int]) -> None:
+        self.detector.read_verdict()
+        self._absence = relays, "gave up a call on the forwarding transport in the middle of it"
+
     def _explain(self, words: list[int], waited: float) -> None:
+        """`words` are the board's, when the call was stuck."""
         if words[HELD]:
             return self.detector.decide(explain_failure(self.headers()))
         self.detector.read_verdict()

@@ -1,13 +1,14 @@
 """On GPUs, ranks agree on a forwarded call on the device, and its messages are queued ahead."""
 
 import ctypes
+import gc
 import time
 from unittest import mock
 
 import pytest
 
 import ep_layers as ep
-from ep_layers.transport.forwarding import chunks
+from ep_layers.transport.forwarding import chunks, network
 from ep_layers.transport.forwarding.network import Network
 from ep_layers.transport.forwarding.opening import Openings
 from tests.backends import on_ranks
@@ -110,6 +111,7 @@ def test_queued_messages_of_different_sizes_never_run(env, holds_gil):
     narrow = fresh_trip(env, STATIC).run()
     wide = Trip(env, STATIC.but(hidden=4096), narrow.dispatcher).run()
     own = wide if env.rank == CULPRIT else narrow
+    gc.collect()  # or an earlier test's graph could make the dispatch itself wait, and raise
     own.dispatch()
     _synchronize(holds_gil)  # so only the library's own threads can end the wait
     judge_error(env, caught(own.dispatcher.check), ep.RankMismatch, "rank 2", "4096", "256")
@@ -132,3 +134,30 @@ def test_a_missing_rank_ends_the_wait_of_a_host_that_is_blocked_elsewhere(env, h
         assert "rank 1 last took part in operation 5 (dispatch)" in error.message
         assert time.monotonic() - start < 15
     env.barrier()
+
+
+@on_ranks(4, ON_GPUS)
+def test_where_relays_share_memory_a_message_from_one_that_has_aborted_is_not_used(env):
+    with mock.patch.object(network, "_may_share_memory", return_value=True):
+        captured = Captured(env, STATIC, make_dispatcher(env, STATIC, ep_group=env.fresh_group()))
+    judge_results(env, [STATIC], [captured.replay(STATIC)])
+    trip = Trip(env, STATIC, captured.trip.dispatcher).run()
+    judge(env, trip)
+    transport, send = trip.dispatch().dispatcher._connection.transport, Network.send
+    left = 1 + len(trip.got.plan.tables.chunks)
+
+    def abort_before_the_last(*args):
+        nonlocal left
+        if (left := left - 1) == 0 and env.rank == 2:
+            env.synchronize()
+            transport._watch._mailbox[0] = 1  # NCCL goes on, as it would through shared memory
+        return send(*args)
+
+    with mock.patch.object(Network, "send", abort_before_the_last):
+        y = trip.combine().y
+    assert y.isnan().all() == (env.rank in (0, 2))
+    env.barrier()
+    if env.rank == 0:
+        error = caught(trip.dispatcher.check)
+        assert (error.kind, error.ranks) == (ep.PeerTimeout, [2])
+    transport._watch.abort()

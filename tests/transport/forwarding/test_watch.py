@@ -22,7 +22,7 @@ def _in_second_call(env, timeout):
     rendezvous.exchange(None, 60)
     watchdog.last_look.return_value = None
     memory = torch.zeros(8 + env.num_ranks * watch.OPENING_WORDS, dtype=torch.int64)
-    own = watch.Watch(rendezvous, memory, watchdog)
+    own = watch.Watch(rendezvous, memory, mock.Mock(aborted_relays=list), watchdog)
     own.board[[watch.BEGAN, watch.OPENED, watch.ENDED]] = 1
     own.board[watch.OPERATIONS :] = Operation.COMBINE, Operation.DISPATCH
     own.count_call(timeout)

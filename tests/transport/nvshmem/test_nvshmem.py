@@ -107,6 +107,7 @@ def _in_one_chunk(env, case):
 @on_gpu
 def test_a_message_takes_several_rounds_of_every_lane(run):
     case = LOW_LATENCY.but(tokens=(300, 7), max_tokens=300, hidden=4100, dtype=torch.float32)
+    case = case.but(top_k=1, spare_rows=0)
     World(case, R).compare(run(4, _in_one_chunk, case))
 
 

@@ -216,6 +216,7 @@ def _repeat(env, step, times):
 
 @pytest.mark.alone
 @on("peer")
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("step", "times"), [(_use_and_destroy, 100), (_time_out, 20)], ids=["groups", "timeouts"]
 )
