@@ -130,10 +130,8 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Orders this thread's ordinary accesses with its bulk copies, in every state space.
-__device__ inline void fence_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
-
-// The same in one state space, which spares a fence across the GPU.
+// Orders this thread's ordinary accesses with its bulk copies. Naming the state space spares a
+// fence across the GPU.
 __device__ inline void fence_proxy_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }

@@ -30,7 +30,7 @@ class Buffer {
   // After a wait for a flag, before bulk loads of what it published.
   __device__ void acquire() const {
 #if EP_HAS_TMA
-    fence_proxy();
+    fence_proxy_global();
 #endif
   }
 
@@ -45,7 +45,7 @@ class Buffer {
   __device__ void drain() const {
 #if EP_HAS_TMA
     bulk_wait();
-    fence_proxy();
+    fence_proxy_global();
 #endif
   }
 
