@@ -30,7 +30,7 @@ from ep_layers.modules.router.load_stats import LoadStats, in_recompute
 from ep_layers.modules.selective_checkpoint import SavedTransfer
 from ep_layers.modules.stage import Stage
 from ep_layers.plan import Dispatched, Plan
-from ep_layers.transport.base import Reader, transport_plan
+from ep_layers.transport.base import Reader
 from ep_layers.transport.caller import CallSite
 from ep_layers.transport.header import is_out_of_memory
 
@@ -101,7 +101,7 @@ class LayerCall:
         self._returns_early = (
             site.reader == Reader.OWN_EXPERTS and not self._selective and dispatcher.num_ranks > 1
         )
-        self._gathers = False  # the experts read x in place, and sum their own results
+        self._gathers = False  # the experts take x itself, and sum their own results
         self._joins = False  # the experts make the transfers
         self.error: str | None = None  # why this rank refuses the call
         self.output_shape: torch.Size | None = None  # None: [T, H]
@@ -131,8 +131,6 @@ class LayerCall:
             self._chunks = [Chunk(sent, topk_idx, topk_weights)]
             return
         self._gathers = self._can_gather(tokens, topk_idx, topk_weights)
-        if self._site.encoding and not overlap and self._can_run_ahead(tokens):
-            self._site = self._site._replace(reader=Reader.CONFIRMED_EXPERTS)
         if (count := self._num_chunks) == 1:
             self._chunks = [Chunk(tokens, topk_idx, topk_weights)]
         else:  # empty chunks are sent too, so that every rank makes the same transfers
@@ -246,24 +244,15 @@ class LayerCall:
             and not self._selective
             and isinstance(experts, GroupedExperts)
             and not experts.has_user_hooks()
+            and (experts.precision is None or self._casts_unseen())
             and tokens.dim() == 2
             and tokens.numel() <= MAX_GATHERED_ELEMENTS
             and all(isinstance(part, Tensor) and part.device == tokens.device for part in routes)
             and experts.can_gather(tokens, routes[0].numel())
         )
 
-    def _can_run_ahead(self, tokens: Tensor) -> bool:
-        """Whether FP8 experts on one rank can be launched before the host knows their counts."""
-        experts = self._experts
-        return (
-            gather.only_copies(self._dispatcher)
-            and self._num_chunks == 1
-            and not self._selective
-            and isinstance(experts, GroupedExperts)
-            and not experts.has_user_hooks()
-            and tokens.dim() == 2
-            and experts.can_join(tokens)
-        )
+    def _casts_unseen(self) -> bool:
+        return bool(self._site.encoding) and not stand_ins.is_watched(self._experts)
 
     def _choose_way(self, tokens: Tensor, apart: bool) -> bool:
         """Whether the experts make the transfers."""
@@ -353,8 +342,6 @@ class LayerCall:
             rows = refusal.failed_rows(error, self._experts, got, sent)
             if loan:
                 loan.follow(rows)
-        if self._site.encoding and self._site.reader == Reader.CONFIRMED_EXPERTS:
-            transport_plan(got.plan).transport.confirm(got)
         return ExpertOutput(rows, got.plan, got.weights if self._weighted_combine else None)
 
     def _dispatch(self, chunk: Chunk, overlap: bool) -> None:
@@ -387,7 +374,9 @@ class LayerCall:
         if self.error is not None:
             return start_refused_dispatch(site, dispatcher, self.error, tokens, topk_weights)
         if self._gathers:  # nothing travels, so it can wait until the experts are next
-            return gather.hand_over(lambda: gather.sort_routes(site, dispatcher, *chunk), *chunk)
+            again = self._recompute_dispatch
+            sort = functools.partial(gather.sort_routes, site, dispatcher, *chunk, again)
+            return gather.hand_over(sort, *chunk)
         if overlap:
             return start_dispatch_from(site, dispatcher, tokens, topk_idx, topk_weights)
         got = dispatch_from(site, dispatcher, tokens, topk_idx, topk_weights)

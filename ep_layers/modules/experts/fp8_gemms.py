@@ -20,6 +20,7 @@ from ep_layers.kernels.join import Join
 from ep_layers.modules import selective_checkpoint
 from ep_layers.modules.experts import emulated
 from ep_layers.modules.experts.emulated import EmulatedSegments
+from ep_layers.modules.experts.gather import Gathered
 from ep_layers.modules.experts.gemms import Gemms, Saved
 from ep_layers.modules.experts.loan import Loan
 from ep_layers.modules.experts.matrices import Matrices, Parts, require_fit, shape_of, tensors_of
@@ -102,13 +103,17 @@ def _joined(own: Fp8Matrices, slots: Fp8Matrices | None) -> Fp8Matrices:
     return Fp8Matrices(Stack([*parts, slots.values]), torch.cat([own.scales, slots.scales]))
 
 
+def _rows_of(got: Dispatched) -> Dispatched:
+    return got.rows if isinstance(got, Gathered) else got
+
+
 class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
     source: Fp8Source
     _arrives_cast = False  # the rows did, and so will their gradient
 
     def _unfused(self, got: Dispatched, width: int, choices: Choices) -> EmulatedSegments:
         assert isinstance(choices.activation, str)
-        return EmulatedSegments(got, width, choices.activation)
+        return EmulatedSegments(_rows_of(got), width, choices.activation)
 
     def _fused(
         self,
@@ -125,6 +130,7 @@ class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
     def up(
         self, got: Dispatched, use: Projections, keep_pre: bool, join: Join | None = None
     ) -> tuple[Fp8Rows, Saved]:
+        got = _rows_of(got)
         self._arrives_cast = got.scales is not None
         rows, weights = self._in_fp8(got.tokens, self._arrives_cast), self.source.pack(got.weights)
         hidden, pre = self.segments.up(rows, use.up, weights, keep_pre, join)
@@ -134,6 +140,11 @@ class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
         self, hidden: Fp8Rows, saved: Saved, use: Projections, join: Join | None = None
     ) -> Tensor:
         return self.segments.down(hidden, use.down, join)
+
+    def from_output(self, grad: Tensor) -> Tensor:
+        if self.connection is None:
+            return grad
+        return autograd.combine_backward(self.connection, self.plan, grad)
 
     def backward(
         self,

@@ -59,10 +59,12 @@ def run_experts(
     del hidden, use
     if isinstance(got, Gathered):
         gemms.counts = transport_plan(got.plan).transport.confirm(got)
-        out = got.dispatcher.combine(out, got.plan)
+        out, gemms.resends = got.dispatcher.combine(out, got.plan), got.recomputes
     if not tracked:
         return (out,)
-    if redispatch is not None or not _needs_rows(matrices):
+    if gemms.resends:
+        saved = saved.with_rows(got.tokens.detach())
+    elif redispatch is not None or not _needs_rows(matrices):
         saved = saved.with_rows(None)
     return _Fused.apply((gemms, redispatch, out, saved, matrices, passes_on), *inputs)
 
@@ -130,7 +132,7 @@ class _WideGemms(Gemms[Segments | EagerSegments]):
     ) -> tuple[Tensor, Saved]:
         weights, row_index = got.weights, None
         if isinstance(got, Gathered):
-            weights, row_index = got.row_weights, got.row_index
+            weights, row_index = got.rows.weights, got.row_index
         segments, scales, thin = self.segments, self.source.pack(weights), None
         rows = Rows(self.source.pack(got.tokens), row_index)
         if use.up_a is not None and use.up_b is not None:
@@ -260,6 +262,7 @@ class _Fused(torch.autograd.Function):
                 "the experts' parameters or their input have changed dtype, device or shape since "
                 "the forward pass; run backward first"
             )
+        grad = gemms.from_output(grad)
         saved = Saved(*tensors[: len(Saved._fields)])
         matrices = outline.fill(tensors[len(saved) :])
         grads = WeightGrads(

@@ -1,7 +1,8 @@
-"""With one rank no token has to move, so the fused GEMMs gather their rows from x itself.
+"""With one rank no token has to travel, so both transfers belong to the experts' autograd node.
 
-The Dispatcher still checks and sorts the routes, and sums the results. What it dispatches is each
-token's number, so that the rows it returns are the index to gather by.
+The Dispatcher still checks and sorts the routes, and sums the results. The 16-bit GEMMs gather
+their rows from x itself: what is dispatched is each token's number, so that the rows which return
+are the index to gather by. For FP8 GEMMs the dispatch casts the tokens and gathers them.
 """
 
 from collections.abc import Callable
@@ -24,13 +25,18 @@ T = TypeVar("T")
 class Gathered(Dispatched):
     """Here `tokens` is x [T, H], `weights` is topk_weights [T, K], and both are in autograd.
 
-    Row i is `tokens[row_index[i]]`. Experts return for it the tokens' sums [T, H]. Before they sum,
-    they must `confirm` it with its transport.
+    Experts return for it the tokens' sums [T, H]. Before they sum, they must `confirm` it with its
+    transport.
     """
 
-    row_index: Tensor  # [N] int32
-    row_weights: Tensor  # [N]
+    rows: Dispatched  # outside autograd
     dispatcher: Dispatcher
+    recomputes: bool  # backward is to dispatch the tokens again, in place of keeping FP8 rows
+
+    @property
+    def row_index(self) -> Tensor:
+        """Unless the rows are FP8, row i is `tokens[row_index[i]]`."""
+        return self.rows.tokens.view(-1).view(torch.int32)
 
 
 def only_copies(dispatcher: Dispatcher) -> bool:
@@ -41,18 +47,24 @@ def only_copies(dispatcher: Dispatcher) -> bool:
 
 
 def sort_routes(
-    site: CallSite, dispatcher: Dispatcher, x: Tensor, topk_idx: Tensor, topk_weights: Tensor
+    site: CallSite,
+    dispatcher: Dispatcher,
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    recomputes: bool,
 ) -> Gathered:
     """In place of a dispatch."""
-    site = CallSite(site.caller, site.options, Reader.GATHERING_EXPERTS)
+    reader = Reader.CONFIRMED_EXPERTS if site.encoding else Reader.GATHERING_EXPERTS
+    site = CallSite(site.caller, site.options, reader, site.encoding)
     with torch.no_grad():
         got = dispatch_from(site, dispatcher, x, topk_idx, topk_weights)
     return build(
         Gathered,
         **vars(got) | {"tokens": x, "weights": topk_weights},
-        row_index=got.tokens.view(-1).view(torch.int32),
-        row_weights=got.weights,
+        rows=got,
         dispatcher=dispatcher,
+        recomputes=recomputes and bool(site.encoding),
     )
 
 

@@ -106,6 +106,10 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
     ) -> autograd.Gradients:
         """The gradients of the rows and the route weights. The others go to `grads`."""
 
+    def from_output(self, grad: Tensor) -> Tensor:
+        """The gradient of the node's output, as `backward` takes it in `Incoming`."""
+        return grad
+
     def fail(self, error: RuntimeError) -> None:
         """Let the next transfer tell all ranks, if there was no memory. Any other is raised."""
         if self.transport is None:

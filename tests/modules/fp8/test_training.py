@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_layers as ep
 from ep_layers.choices import ACTIVATIONS
-from ep_layers.modules.experts import fp8_gemms, kernel_choice
+from ep_layers.modules.experts import fp8_gemms, gather, kernel_choice
 from tests.backends import NO_GROUP, on, on_ranks, skip_unless_gpu_has
 from tests.modules.cases import Scaling, poison, saving
 from tests.modules.fp8.runs import FP8, Run, assert_same, no_fallback
@@ -86,6 +86,33 @@ def test_every_way_through_a_call_gives_the_same_bits(env):
         assert calls.called
     with no_fallback(env.device):
         assert_same(run.step(torch.compile(layer, fullgraph=True, backend="aot_eager")), expected)
+
+
+@on_ranks(NO_GROUP, "cpu peer")
+def test_alone_the_experts_node_makes_the_transfers_and_gives_the_same_bits(env):
+    def node_and_rows(x, ids):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            y = layer(x, ids)
+        assert any(t.dtype == torch.float8_e4m3fn for t in kept) != layer.recompute_dispatch
+        assert layer.num_chunks > 1 or y.grad_fn.name() == "_FusedBackward"
+        return y
+
+    low_latency = {"mode": "low_latency", "max_tokens_per_rank": 150}
+    for options in {}, STATIC, low_latency, {"num_chunks": 2}:
+        run = Run(env, options)
+        layer = run.layer
+        with mock.patch.object(gather, "only_copies", return_value=False):
+            expected = run.step()
+        for layer.recompute_dispatch in False, True:
+            for call in (
+                node_and_rows,
+                functools.partial(staged, layer),
+                functools.partial(checkpointed, layer, use_reentrant=False),
+            ):
+                poison(env.device)
+                with no_fallback(env.device):
+                    assert_same(run.step(call), expected)
 
 
 @on_ranks(2, "cpu peer")
@@ -198,14 +225,12 @@ def test_failures_reach_every_rank(env):
 @on_ranks(NO_GROUP, "cpu peer")
 def test_alone_a_bad_route_raises_in_its_call(env):
     run = Run(env, tokens=(20,))
-    with joined(env):
-        expected = run.step()
-        x, ids, _ = run.device_inputs()
-        with pytest.raises(ep.InvalidInput, match="to expert 99"):
-            run.layer(x, ids.clamp(min=99))
-        assert run.layer(x[:0], ids[:0]).shape == (0, 256)
-        assert_same(run.step(), expected)
-    assert_same(run.step(functools.partial(staged, run.layer)), expected)
+    expected = run.step()
+    x, ids, _ = run.device_inputs()
+    with pytest.raises(ep.InvalidInput, match="to expert 99"):
+        run.layer(x, ids.clamp(min=99))
+    assert run.layer(x[:0], ids[:0]).shape == (0, 256)
+    assert_same(run.step(), expected)
 
 
 @pytest.mark.parametrize(
