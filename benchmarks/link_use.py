@@ -20,7 +20,7 @@ import torch
 from node_in_miniature import from_all
 
 import ep_layers as ep
-from ep_layers import autograd
+from ep_layers import plan_transfers
 from ep_layers.dispatcher import connection_of
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -44,7 +44,7 @@ def transfers(job, num_sms):
     for name, options in encodings.items():
         dispatcher = ep.Dispatcher(NUM_EXPERTS, job.group, num_sms=num_sms, timeout=20, **options)
         got = dispatcher.dispatch(x, ids, weights)
-        yield name, dispatcher, "dispatch", lambda got=got: autograd.redispatch(x, got.plan)()
+        yield name, dispatcher, "dispatch", lambda got=got: plan_transfers.redispatch(x, got.plan)()
         for name, factors in (
             [] if options else [("Combine", None), ("Weighted combine", got.weights)]
         ):

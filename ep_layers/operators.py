@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ep_layers import _torch_internals as internals
 from ep_layers import autograd, call_checks
+from ep_layers.backward import first_derivative_only
 from ep_layers.errors import EPError
 from ep_layers.plan import Dispatched, Plan, weight_dtype
 from ep_layers.transport import fp8
@@ -246,7 +247,7 @@ def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.mark_non_differentiable(*idle, *output[2:])
 
 
-@autograd.first_derivative_only
+@first_derivative_only
 def _differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *_: object) -> Gradients:
     needs = ctx.flags & ROWS_NEED_GRAD, ctx.flags & WEIGHTS_NEED_GRAD
     given = [grad if need else None for grad, need in zip((rows, weights), needs, strict=True)]
@@ -332,7 +333,7 @@ def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     )
 
 
-@autograd.first_derivative_only
+@first_derivative_only
 def _differentiate_combine(ctx: Any, grad: Tensor) -> Gradients:
     rows, *dots = _combine_backward(*ctx.saved_tensors, grad, ctx.flags, ctx.num_rows)
     rows = rows if ctx.flags & ROWS_NEED_GRAD else None

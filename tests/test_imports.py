@@ -19,6 +19,8 @@ ORDER = [
     "operators",
     "call_checks",
     "autograd",
+    "plan_transfers",
+    "backward",
     "transport",
     "kernels",
     "routing_trace",

@@ -11,7 +11,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ep_layers import autograd
+from ep_layers import plan_transfers
+from ep_layers.backward import returnable
 from ep_layers.dispatcher import (
     Dispatcher,
     connection_of,
@@ -283,11 +284,11 @@ class LayerCall:
             self._dispatches_left -= 1
             arrived.append(self._send(dispatcher, Chunk(tokens, ids, topk_weights), False)())
             self._loads.append(arrived[0].tokens_per_expert)
-            return autograd.returnable(arrived[0])
+            return returnable(arrived[0])
 
         def combine(rows: Tensor, plan: Plan, tracked: bool) -> Tensor:
             self._combines_left -= 1
-            return autograd.combine_outside(connection, rows, plan, tracked)
+            return plan_transfers.combine_outside(connection, rows, plan, tracked)
 
         recomputes = self._recompute_dispatch and torch.is_grad_enabled()
         count = dispatcher.num_local_experts
@@ -329,7 +330,7 @@ class LayerCall:
         self._loads.append(got.tokens_per_expert)
         recomputes = self._recompute_dispatch and torch.is_grad_enabled() and not self._gathers
         if self._returns_early:
-            got = autograd.returnable(got)
+            got = returnable(got)
         try:
             if recomputes:
                 rows = run_without_keeping_rows(forward, got, tokens, chunk_weights)

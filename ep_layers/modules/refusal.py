@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_layers import _torch_internals as internals
-from ep_layers import autograd
+from ep_layers import plan_transfers
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.errors import EPError, InvalidInput
 from ep_layers.modules.layer_checks import BadResult, compute_dtype
@@ -56,7 +56,7 @@ class _FailedRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor | None) -> tuple[None, ...]:
         if ctx.sent is not None:
-            autograd.redispatch(ctx.sent, ctx.plan)()
+            plan_transfers.redispatch(ctx.sent, ctx.plan)()
         return (None,) * len(ctx.needs_input_grad)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ep_layers as ep
+from ep_layers import plan_transfers
 from tests.backends import ONE_NODE, on, on_ranks, on_rows, row
 from tests.dispatcher.judging import judge, judge_error, judge_results
 from tests.dispatcher.mistakes import CULPRIT
@@ -103,7 +104,7 @@ def test_a_saved_plan_quantises_as_its_dispatch_did(env, case, form):
     case = case.but(routing="holes", alignment=8, hidden=272, **FORMATS[form])
     trip = Trip(env, case, backward=False).dispatch()
     x = World(case.but(seed=1), env.num_ranks).inputs(env.rank)["x"].to(env.device)
-    rows = ep.autograd.redispatch(x, trip.got.plan)()
+    rows = plan_transfers.redispatch(x, trip.got.plan)()
     trip.dispatcher.check()
     expected = World(case, 4).quantized(env.gather(x))["tokens"][env.rank]
     assert bit_difference(rows.cpu(), expected) is None

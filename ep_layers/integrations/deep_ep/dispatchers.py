@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_layers.autograd import resend
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.errors import CapacityExceeded, EPError, InvalidInput
+from ep_layers.plan_transfers import resend
 from ep_layers.transport.base import TransportPlan, transport_plan
 from ep_layers.transport.header import Operation
 from ep_layers.validation import check_group, check_tensor

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_layers import _torch_internals as internals
-from ep_layers import autograd, kernels
+from ep_layers import kernels, plan_transfers
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.integrations.deep_ep import rank_layout, rows
 from ep_layers.integrations.deep_ep.rank_layout import Arrival
@@ -71,7 +71,7 @@ def dispatch_again(
 ) -> Arrival:
     dispatcher, plan = layout.dispatcher, layout.plan
     if weights is not None:
-        all_of_token = autograd.resend(connection_of(dispatcher), weights, plan)
+        all_of_token = plan_transfers.resend(connection_of(dispatcher), weights, plan)
         k = layout.origins()[:, 2]
         weights = all_of_token.gather(1, k.long().clamp(min=0)[:, None])[:, 0].masked_fill(k < 0, 0)
     return Arrival(rows.send_again(dispatcher, plan, x, column_major), None, weights)
@@ -81,7 +81,7 @@ def combine(
     layout: ExpertLayout, x: Tensor, weights: Tensor | None, biases: list[Tensor]
 ) -> tuple[Tensor, Tensor | None]:
     """The weights go back beside the rows, as the gradient of a Dispatcher's weights does."""
-    y, weights = autograd.dispatch_backward(
+    y, weights = plan_transfers.dispatch_backward(
         connection_of(layout.dispatcher), layout.plan, x, weights
     )
     assert y is not None  # only the plan of a refused dispatch gives none, and no handle holds one
@@ -94,7 +94,7 @@ def _send_origins(dispatcher: Dispatcher, plan: Plan, got: Dispatched, ids: Tens
     """A row is sent its token's ids, and finds its own expert among them."""
     tokens = torch.arange(len(ids), dtype=torch.int32, device=ids.device)[:, None]
     words = torch.cat([F.pad(tokens, (1, 0), value=dispatcher.rank), ids.int()], dim=1)
-    words = autograd.resend(connection_of(dispatcher), words.view(torch.float32), plan)
+    words = plan_transfers.resend(connection_of(dispatcher), words.view(torch.float32), plan)
     words, counts, offsets = words.view(torch.int32), got.tokens_per_expert, got.offsets
     numbers = torch.arange(len(words), dtype=torch.int32, device=ids.device)
     local = torch.searchsorted(offsets.contiguous(), numbers, right=True).clamp(max=len(counts) - 1)

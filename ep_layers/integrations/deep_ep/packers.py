@@ -9,11 +9,11 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ep_layers.autograd import resend
 from ep_layers.call_checks import dispatch_request
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.errors import InvalidInput
 from ep_layers.plan import Plan
+from ep_layers.plan_transfers import resend
 from ep_layers.transport.base import DispatchInputs, Request
 from ep_layers.transport.header import DTYPES, WEIGHTED, Header, Operation
 from ep_layers.transport.peer.base import PeerPlan

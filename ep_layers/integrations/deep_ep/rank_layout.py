@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_layers.autograd import resend
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.integrations.deep_ep import routes, rows
 from ep_layers.integrations.deep_ep.routes import Place, Tally, Unpacked
 from ep_layers.integrations.deep_ep.rows import Rows
 from ep_layers.plan import Dispatched, Plan
+from ep_layers.plan_transfers import resend
 
 
 class RankLayout(NamedTuple):

@@ -5,10 +5,10 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from ep_layers.autograd import resend
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.errors import InvalidInput
 from ep_layers.plan import Plan
+from ep_layers.plan_transfers import resend
 from ep_layers.transport.base import Reader, transport_plan
 from ep_layers.transport.fp8 import FP8_DTYPE
 from ep_layers.transport.header import DTYPES

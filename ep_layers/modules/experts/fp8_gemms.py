@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_layers import autograd
+from ep_layers import plan_transfers
+from ep_layers.backward import Gradients
 from ep_layers.choices import PRECISIONS
 from ep_layers.errors import InvalidInput
 from ep_layers.kernels.experts import fp8 as kernels
@@ -144,7 +145,7 @@ class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
     def from_output(self, grad: Tensor) -> Tensor:
         if self.connection is None:
             return grad
-        return autograd.combine_backward(self.connection, self.plan, grad)
+        return plan_transfers.combine_backward(self.connection, self.plan, grad)
 
     def backward(
         self,
@@ -153,7 +154,7 @@ class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
         matrices: Matrices,
         needs: dict[str, bool],
         grads: WeightGrads,
-    ) -> autograd.Gradients:
+    ) -> Gradients:
         assert saved.pre is not None
         segments, pack = self.segments, self.source.pack
         use = self.source.operands(matrices, incoming.grad, transposed=True)

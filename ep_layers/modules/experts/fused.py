@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_layers import autograd
+from ep_layers import plan_transfers
+from ep_layers.backward import Gradients, first_derivative_only
 from ep_layers.errors import InvalidInput
 from ep_layers.kernels.experts.problem import Thin
 from ep_layers.kernels.experts.segments import Rows, Segments
@@ -156,7 +157,7 @@ class _WideGemms(Gemms[Segments | EagerSegments]):
         matrices: Matrices,
         needs: dict[str, bool],
         grads: WeightGrads,
-    ) -> autograd.Gradients:
+    ) -> Gradients:
         segments, pack, grad_thin = self.segments, self.source.pack, None
         use = self.source.operands(matrices, incoming.grad)
         with incoming.rows_gradient() as (grad_out, join):
@@ -164,7 +165,7 @@ class _WideGemms(Gemms[Segments | EagerSegments]):
         hook = incoming.start_rows()
         if use.up_a is not None and use.up_b is not None:
             grad_thin = Thin(segments.up_backward(grad_pre, use.up_b), use.up_a)
-        by_row: autograd.Gradients = (
+        by_row: Gradients = (
             segments.up_backward(grad_pre, use.up, grad_thin) if needs["rows"] else None,
             grad_weights,
         )
@@ -249,7 +250,7 @@ class _Fused(torch.autograd.Function):
         return out, *[getattr(matrices, name).detach() for name in ctx.passes_on]
 
     @staticmethod
-    @autograd.first_derivative_only
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor, *totals: Tensor) -> tuple[Tensor | None, ...]:
         gemms: Gemms[Any] = ctx.gemms
         outline: Outline = ctx.outline
@@ -277,9 +278,9 @@ class _Fused(torch.autograd.Function):
         redispatch = ctx.redispatch
         if gemms.resends:
             assert saved.rows is not None
-            redispatch = functools.partial(autograd.redispatch, saved.rows, gemms.plan)
+            redispatch = functools.partial(plan_transfers.redispatch, saved.rows, gemms.plan)
         incoming = Incoming(grad, gemms.plan, gemms.combines_on, redispatch)
-        by_row: autograd.Gradients = None, None
+        by_row: Gradients = None, None
         try:
             by_row = gemms.backward(incoming, saved, matrices, needs, grads)
         except RuntimeError as error:

@@ -6,7 +6,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ep_layers import autograd
+from ep_layers import plan_transfers
+from ep_layers.backward import Gradients, Returnable
 from ep_layers.dispatcher import connection_of
 from ep_layers.kernels.experts.problem import MAX_ROWS
 from ep_layers.kernels.join import Join
@@ -59,7 +60,7 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
         self.overlap = None
         # An eager GEMM may fail for lack of memory, which is best found before the transfer. But a
         # loan's transfers follow that one, on all ranks alike.
-        if isinstance(got, autograd.Returnable) and (fuses or source.loan is not None):
+        if isinstance(got, Returnable) and (fuses or source.loan is not None):
             self.overlap = got.overlap_backward
         if not fuses:
             self.segments = self._unfused(got, tensors_of(matrices.down)[0].shape[-1], choices)
@@ -103,7 +104,7 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
         matrices: Matrices,
         needs: dict[str, bool],
         grads: WeightGrads,
-    ) -> autograd.Gradients:
+    ) -> Gradients:
         """The gradients of the rows and the route weights. The others go to `grads`."""
 
     def from_output(self, grad: Tensor) -> Tensor:
@@ -116,10 +117,10 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
             raise error
         self.transport.fail_next(error)
 
-    def _for_inputs(self, by_row: autograd.Gradients) -> autograd.Gradients:
+    def _for_inputs(self, by_row: Gradients) -> Gradients:
         """The gradients of the rows and their weights, as those of the node's first two inputs."""
         if self.connection is not None and any(grad is not None for grad in by_row):
-            return autograd.dispatch_backward(self.connection, self.plan, *by_row)
+            return plan_transfers.dispatch_backward(self.connection, self.plan, *by_row)
         if torch.is_anomaly_enabled():
             for grad in by_row:
                 if grad is not None:

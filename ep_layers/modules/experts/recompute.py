@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_layers import autograd
+from ep_layers import plan_transfers
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
 from ep_layers.plan import Dispatched
 
@@ -22,7 +22,7 @@ def run_without_keeping_rows(
     unpacked: list[Tensor] = []
 
     def redispatch() -> Callable[[], Tensor]:
-        return autograd.redispatch(unpacked.pop(), plan)
+        return plan_transfers.redispatch(unpacked.pop(), plan)
 
     return _Keep.apply(experts(got, redispatch, chunk_weights), tokens.detach(), unpacked)
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_layers import autograd
+from ep_layers import plan_transfers
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.kernels.join import Join
 from ep_layers.modules.experts.eager import Redispatch
@@ -78,7 +78,7 @@ class Incoming:
         transport = connection.connected()
         with transport.joining(join := transport.new_join(connection.options)):
             self._unsent = None
-            yield autograd.combine_backward(connection, self._plan, self.grad), join
+            yield plan_transfers.combine_backward(connection, self._plan, self.grad), join
 
     def start_rows(self) -> Callable[[], Tensor] | None:
         """A hook that gives the rows, or None if they were kept."""
@@ -90,7 +90,7 @@ class Incoming:
     def catch_up(self) -> None:
         """This rank's pass has failed, but the other ranks make every transfer."""
         if self._unsent is not None:
-            autograd.combine_backward(self._unsent, self._plan, self.grad)
+            plan_transfers.combine_backward(self._unsent, self._plan, self.grad)
         self.start_rows()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_layers.autograd import first_derivative_only
+from ep_layers.backward import first_derivative_only
 from ep_layers.kernels.context import context_of
 from ep_layers.modules.router.aux_losses import Batch
 from ep_layers.modules.router.config import RouterConfig

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ep_layers as ep
-from ep_layers import kernels
+from ep_layers import kernels, plan_transfers
 from tests.backends import on, on_ranks
 from tests.dispatcher.mistakes import assert_same_error
 from tests.profiling import profiled_kernels
@@ -38,7 +38,9 @@ def test_movers_take_each_token_once_and_their_peers_in_turn(env):
 @modes("dynamic low_latency", on="peer")
 def test_a_saved_plan_sends_rows_to_the_same_places(env, case):
     trip = Trip(env, case.but(routing="holes", alignment=8), backward=False).dispatch()
-    assert torch.equal(trip.got.tokens, ep.autograd.redispatch(trip.inputs["x"], trip.got.plan)())
+    assert torch.equal(
+        trip.got.tokens, plan_transfers.redispatch(trip.inputs["x"], trip.got.plan)()
+    )
 
 
 @on_ranks(8, "peer")

@@ -11,8 +11,8 @@ from typing import NamedTuple, Unpack
 
 import torch
 
-from ep_layers.autograd import redispatch
 from ep_layers.dispatcher import Dispatcher
+from ep_layers.plan_transfers import redispatch
 from ep_layers.tools.bench.cases import TransferCase
 from ep_layers.tools.bench.harness.ranks import WrongResult
 from ep_layers.tools.bench.harness.session import DispatcherOptions, Session

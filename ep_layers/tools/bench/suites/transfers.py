@@ -8,9 +8,9 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from ep_layers.autograd import redispatch
 from ep_layers.dispatcher import Dispatcher, connection_of
 from ep_layers.plan import Plan
+from ep_layers.plan_transfers import redispatch
 from ep_layers.tools.bench.cases import TransferCase
 from ep_layers.tools.bench.harness.session import Session
 from ep_layers.tools.bench.harness.timing import Timer
