@@ -11,13 +11,10 @@ from torch import Tensor, nn
 from ep_layers.choices import ACTIVATIONS
 from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
-from ep_layers.modules import layer_checks, refusal
-from ep_layers.modules.experts import transformer_engine
+from ep_layers.modules import layer_checks, layer_parts, refusal
 from ep_layers.modules.experts.custom import CustomExperts
-from ep_layers.modules.experts.experts import Experts
 from ep_layers.modules.experts.precision import check_precision
 from ep_layers.modules.experts.shared import SharedExpert
-from ep_layers.modules.experts.stored import StoredExperts
 from ep_layers.modules.layer_call import LayerCall
 from ep_layers.modules.layer_checks import Callback, LayerInputs
 from ep_layers.modules.lending.limits import check_redundant_experts
@@ -27,7 +24,7 @@ from ep_layers.modules.router.config import RouterConfig
 from ep_layers.modules.router.custom import CustomRouter
 from ep_layers.modules.router.load_stats import LoadStats
 from ep_layers.modules.router.router import Router, route_call, router_matrix
-from ep_layers.modules.sharding import ExpertSharding, require_same_shapes
+from ep_layers.modules.sharding import require_same_shapes
 from ep_layers.training import hooks
 from ep_layers.transport.caller import Caller, CallSite
 from ep_layers.validation import FLOAT_DTYPES, check_choice, check_flag, check_size
@@ -139,7 +136,7 @@ class EPMoELayer(nn.Module):
         **dispatcher_options: Any,
     ) -> None:
         super().__init__()
-        layer_checks.require_known(EPMoELayer, dispatcher_options)
+        layer_parts.require_known(EPMoELayer, dispatcher_options)
         self.hidden_size = check_size("hidden_size", hidden_size)
         self.moe_ffn_hidden_size = check_size("moe_ffn_hidden_size", moe_ffn_hidden_size)
         self.num_chunks = check_size("num_chunks", num_chunks)
@@ -150,15 +147,15 @@ class EPMoELayer(nn.Module):
         check_flag("linear_bias", linear_bias)
         if check_flag("shared_gate", shared_gate) and shared_ffn_hidden_size is None:
             raise InvalidInput("shared_gate needs a shared expert; set shared_ffn_hidden_size")
-        layer_checks.require_experts(
+        layer_parts.require_experts(
             experts, fused, expert_sms, recompute_dispatch, redundant_experts, expert_precision
         )
         sizes = hidden_size, moe_ffn_hidden_size
         precision = check_precision(expert_precision, *sizes, activation, linear_bias)
         if check_flag("fp8_weights", fp8_weights) and precision is None:
             raise InvalidInput("fp8_weights needs expert_precision; set it to 'fp8_block128'")
-        layer_checks.require_dispatcher(dispatcher, dispatcher_options)
-        layer_checks.require_router(router, top_k, renormalize, route_scale, num_groups, top_groups)
+        layer_parts.require_dispatcher(dispatcher, dispatcher_options)
+        layer_parts.require_router(router, top_k, renormalize, route_scale, num_groups, top_groups)
         config = RouterConfig(
             num_experts=num_experts,
             top_k=top_k,
@@ -173,14 +170,9 @@ class EPMoELayer(nn.Module):
             capacity_factor=capacity_factor,
         )
 
-        if experts == "transformer_engine":
-            transformer_engine.require_engine()
-            dispatcher_options.setdefault("expert_alignment", transformer_engine.ALIGNMENT)
-        if isinstance(dispatcher, Dispatcher) and ep_group is None:
-            ep_group = dispatcher.group
-        own = Dispatcher(num_experts, ep_group, **dispatcher_options)
-        mesh = None if isinstance(ep_group, dist.ProcessGroup) else ep_group
-        sharding = ExpertSharding(num_experts, own.group, mesh)
+        own, sharding = layer_parts.new_dispatcher(
+            num_experts, ep_group, dispatcher, experts, dispatcher_options
+        )
         self._num_slots = check_redundant_experts(redundant_experts, num_experts, own.num_ranks)
         self._state = LayerState(AuxLosses(config), LoadStats(config, self._num_slots))
 
@@ -191,15 +183,10 @@ class EPMoELayer(nn.Module):
         else:
             self.router = CustomRouter(router, hidden_size, config, expert_bias_rate, device)
         common["activation"] = activation
-        self.experts: Experts | CustomExperts
-        if isinstance(experts, nn.Module):
-            self.experts = CustomExperts(experts, sharding)
-        else:
-            built_in = StoredExperts if fp8_weights else Experts
-            kind = built_in if experts is None else transformer_engine.EngineExperts
-            self.experts = kind(
-                *sizes, sharding, fused=fused, num_sms=expert_sms, precision=precision, **common
-            )
+        computing = {"fused": fused, "num_sms": expert_sms, "precision": precision}
+        self.experts = layer_parts.new_experts(
+            experts, sizes, sharding, fp8_weights, **computing, **common
+        )
         self.shared_expert = None
         if shared_ffn_hidden_size is not None:
             width = check_size("shared_ffn_hidden_size", shared_ffn_hidden_size)
@@ -372,9 +359,7 @@ class EPMoELayer(nn.Module):
 
     @dispatcher.setter
     def dispatcher(self, other: Dispatcher) -> None:
-        layer_checks.require_same_experts(other, self.experts.sharding)
-        if isinstance(self.experts, transformer_engine.EngineExperts):
-            transformer_engine.require_host_counts(other)
+        layer_parts.require_fit(other, self.experts)
         self._dispatcher = other
 
     def reset_parameters(self) -> None:

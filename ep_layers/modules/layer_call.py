@@ -20,13 +20,11 @@ from ep_layers.dispatcher import (
     start_dispatch_from,
     start_refused_dispatch,
 )
-from ep_layers.kernels.experts.problem import MAX_GATHERED_ELEMENTS
 from ep_layers.modules import refusal, selective_checkpoint
-from ep_layers.modules.experts import gather, precision, routed, stand_ins
-from ep_layers.modules.experts.base import GroupedExperts
+from ep_layers.modules.call_experts import CallExperts
+from ep_layers.modules.experts import gather, routed, stand_ins
 from ep_layers.modules.experts.chunk_weights import ChunkWeights
-from ep_layers.modules.experts.recompute import run_without_keeping_rows
-from ep_layers.modules.lending.loans import Lending
+from ep_layers.modules.lending.loans import Lending, PlannedLoan
 from ep_layers.modules.router.load_stats import LoadStats, in_recompute
 from ep_layers.modules.selective_checkpoint import SavedTransfer
 from ep_layers.modules.stage import Stage
@@ -84,18 +82,13 @@ class LayerCall:
         recompute_dispatch: bool = False,
         redundant_experts: int = 0,
     ) -> None:
-        if isinstance(experts, GroupedExperts):
-            casts = experts.precision is not None and experts_forward is None
-            encoding = precision.ENCODING if casts else 0
-            site = CallSite(site.caller, site.options, Reader.OWN_EXPERTS, encoding)
+        self._experts = CallExperts(experts, experts_forward, weighted_combine, recompute_dispatch)
+        site = self._experts.reading_from(site)
         self._lending = None
         if redundant_experts and dispatcher.num_ranks > 1 and dispatcher.mode == "normal":
             site = site._replace(options=(*site.options, ("redundant_experts", redundant_experts)))
             self._lending = Lending(dispatcher, site, redundant_experts, num_chunks)
         self._dispatcher, self._site, self._x = dispatcher, site, x
-        self._experts = experts
-        self._experts_forward = experts if experts_forward is None else experts_forward
-        self._weighted_combine, self._recompute_dispatch = weighted_combine, recompute_dispatch
         self._num_chunks = self._dispatches_left = self._combines_left = num_chunks
         self._selective = selective_checkpoint.active()
         # The experts may send their rows' gradients back before they compute their weights'.
@@ -131,7 +124,10 @@ class LayerCall:
             sent = tokens.view_as(tokens) if overlap else tokens
             self._chunks = [Chunk(sent, topk_idx, topk_weights)]
             return
-        self._gathers = self._can_gather(tokens, topk_idx, topk_weights)
+        if not self._selective:  # whose policy may ask to save the transfers, so they are made
+            self._gathers = self._experts.can_gather(
+                self._dispatcher, tokens, topk_idx, topk_weights
+            )
         if (count := self._num_chunks) == 1:
             self._chunks = [Chunk(tokens, topk_idx, topk_weights)]
         else:  # empty chunks are sent too, so that every rank makes the same transfers
@@ -237,47 +233,17 @@ class LayerCall:
                 left += lending.transfers_left()
             refusal.abandon(self._dispatcher, self._site, self._x, exception, left)
 
-    def _can_gather(self, tokens: Tensor, *routes: Tensor) -> bool:
-        """A selective checkpoint's policy may ask to save the transfers, so there they are made."""
-        experts = self._experts
-        return (
-            gather.only_copies(self._dispatcher)
-            and not self._selective
-            and isinstance(experts, GroupedExperts)
-            and not experts.has_user_hooks()
-            and (experts.precision is None or self._casts_unseen())
-            and tokens.dim() == 2
-            and tokens.numel() <= MAX_GATHERED_ELEMENTS
-            and all(isinstance(part, Tensor) and part.device == tokens.device for part in routes)
-            and experts.can_gather(tokens, routes[0].numel())
-        )
-
-    def _casts_unseen(self) -> bool:
-        return bool(self._site.encoding) and not stand_ins.is_watched(self._experts)
-
     def _choose_way(self, tokens: Tensor, apart: bool) -> bool:
         """Whether the experts make the transfers."""
         if self._lending and (apart or self._num_chunks > 1):
-            self._lending.send_ahead(self._experts, tokens.dtype)
-        self._joins = not apart and self._can_join(tokens)
+            self._lending.send_ahead(self._experts.module, tokens.dtype)
+        if self._returns_early and not apart and self._num_chunks == 1:
+            self._joins = self._experts.can_join(self._dispatcher, self._site, tokens)
         return self._joins
-
-    def _can_join(self, tokens: Tensor) -> bool:
-        experts = self._experts
-        return (
-            self._returns_early
-            and self._num_chunks == 1
-            and isinstance(experts, GroupedExperts)
-            and self._experts_forward is experts
-            and not experts.has_user_hooks()
-            and tokens.dim() == 2
-            and routed.can_join(self._dispatcher, self._site, tokens)
-            and experts.can_join(tokens)
-        )
 
     def _run_joined(self, chunk: Chunk) -> None:
         dispatcher, (x, ids, weights) = self._plan_loans(chunk)
-        connection, loan = connection_of(self._dispatcher), self._lending and self._lending.take()
+        connection, loan = connection_of(self._dispatcher), self._take_loan()
         arrived: list[Dispatched] = []
 
         def dispatch(tokens: Tensor, topk_weights: Tensor) -> Dispatched:
@@ -290,11 +256,11 @@ class LayerCall:
             self._combines_left -= 1
             return plan_transfers.combine_outside(connection, rows, plan, tracked)
 
-        recomputes = self._recompute_dispatch and torch.is_grad_enabled()
-        count = dispatcher.num_local_experts
+        recomputes = self._experts.recompute_dispatch and torch.is_grad_enabled()
+        experts, count = self._experts.module, dispatcher.num_local_experts
         tokens = routed.Routed(x, weights, count, connection, dispatch, combine, recomputes)
         try:
-            y = self._experts(tokens, loan=loan) if loan else self._experts(tokens)
+            y = experts(tokens, loan=loan) if loan else experts(tokens)
         except RuntimeError as error:
             is_between_transfers = self._combines_left and (self._dispatches_left or arrived)
             if not (is_between_transfers and is_out_of_memory(error)) or in_recompute():
@@ -302,11 +268,7 @@ class LayerCall:
             if loan:
                 loan.borrow_nothing()
             got = arrived[0] if arrived else dispatch(x, weights)
-            rows = refusal.failed_rows(
-                error, self._experts, got, x.detach() if recomputes else None
-            )
-            if loan:
-                loan.follow(rows)
+            rows = self._experts.failed(error, got, x if recomputes else None, loan)
             return self._combine(ExpertOutput(rows, got.plan, None), overlap=False)
         finally:
             arrived.clear()  # an exception's traceback would keep the rows
@@ -319,31 +281,18 @@ class LayerCall:
         dispatcher, ids = self._lending.plan(*chunk[:2], self.error is not None, self._joins)
         return dispatcher, chunk._replace(topk_idx=ids)
 
+    def _take_loan(self) -> PlannedLoan | None:
+        return self._lending.take() if self._lending else None
+
     def _compute(
         self, got: Dispatched, tokens: Tensor, chunk_weights: ChunkWeights | None
     ) -> ExpertOutput:
-        forward, loan = self._experts_forward, self._lending and self._lending.take()
-        if loan:
-            forward = functools.partial(forward, loan=loan)
-        if self._site.encoding and stand_ins.is_watched(self._experts):
-            forward = functools.partial(stand_ins.run_widened, forward)
+        experts, loan = self._experts, self._take_loan()
         self._loads.append(got.tokens_per_expert)
-        recomputes = self._recompute_dispatch and torch.is_grad_enabled() and not self._gathers
         if self._returns_early:
             got = returnable(got)
-        try:
-            if recomputes:
-                rows = run_without_keeping_rows(forward, got, tokens, chunk_weights)
-            elif chunk_weights is None or self._weighted_combine:
-                rows = forward(got)
-            else:
-                rows = forward(got, None, chunk_weights)
-        except RuntimeError as error:
-            sent = tokens.detach() if recomputes else None
-            rows = refusal.failed_rows(error, self._experts, got, sent)
-            if loan:
-                loan.follow(rows)
-        return ExpertOutput(rows, got.plan, got.weights if self._weighted_combine else None)
+        rows = experts.run(got, tokens, chunk_weights, loan)
+        return ExpertOutput(rows, got.plan, got.weights if experts.weighted_combine else None)
 
     def _dispatch(self, chunk: Chunk, overlap: bool) -> None:
         dispatcher, chunk = self._plan_loans(chunk)
@@ -375,7 +324,7 @@ class LayerCall:
         if self.error is not None:
             return start_refused_dispatch(site, dispatcher, self.error, tokens, topk_weights)
         if self._gathers:  # nothing travels, so it can wait until the experts are next
-            again = self._recompute_dispatch
+            again = self._experts.recompute_dispatch
             sort = functools.partial(gather.sort_routes, site, dispatcher, *chunk, again)
             return gather.hand_over(sort, *chunk)
         if overlap:

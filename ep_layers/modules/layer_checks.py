@@ -1,23 +1,17 @@
-"""Checks what a layer is built with and called with."""
+"""Checks what a layer is called with."""
 
-import difflib
-import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ep_layers.dispatcher import Dispatcher
 from ep_layers.errors import InvalidInput
 from ep_layers.modules.registry import Gathered
-from ep_layers.modules.sharding import ExpertSharding, ranks_of
 from ep_layers.validation import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
-    check_flag,
-    check_size,
     tensor_error,
 )
 
@@ -37,106 +31,8 @@ class LayerInputs(NamedTuple):
     on_combine: Callback | None = None
 
 
-class UnknownOption(InvalidInput, TypeError):
-    """Also what Python raises for a keyword that a function does not take."""
-
-
 class BadResult(Exception):
     """A user's callback or router has returned what the layer cannot use."""
-
-
-def require_router(
-    router: object,
-    top_k: int,
-    renormalize: bool | None,
-    route_scale: float,
-    num_groups: int,
-    top_groups: int | None,
-) -> None:
-    if router is None:
-        if renormalize is None and top_k == 1:
-            raise InvalidInput(
-                "top_k is 1, and a single score divided by itself is always 1, so the router would "
-                "get no gradient from the output; pass renormalize=False to let it learn, or "
-                "renormalize=True to keep weights of 1"
-            )
-        return
-    if not isinstance(router, nn.Module):
-        raise InvalidInput(f"router is {router!r}, but must be None or a torch.nn.Module")
-    for name, is_set in (
-        ("renormalize", renormalize is not None),
-        ("route_scale", route_scale != 1),
-        ("num_groups", num_groups != 1),
-        ("top_groups", top_groups is not None),
-    ):
-        if is_set:
-            raise InvalidInput(f"{name} is for the layer's own router; leave it or router= out")
-
-
-def require_experts(
-    experts: object,
-    fused: bool | None,
-    expert_sms: int | None,
-    recompute_dispatch: bool,
-    redundant_experts: int,
-    expert_precision: str | None,
-) -> None:
-    if fused is not None:
-        check_flag("fused", fused)
-    if expert_sms is not None:
-        check_size("expert_sms", expert_sms)
-    check_flag("recompute_dispatch", recompute_dispatch)
-    if experts is None:
-        return
-    named = isinstance(experts, str) and experts == "transformer_engine"
-    if not named and not isinstance(experts, nn.Module):
-        raise InvalidInput(
-            f"experts is {experts!r}, but must be None, 'transformer_engine' or a torch.nn.Module"
-        )
-    for name, value in (
-        ("expert_sms", expert_sms),
-        ("recompute_dispatch", recompute_dispatch),
-        ("redundant_experts", redundant_experts),
-        ("expert_precision", expert_precision),
-    ):
-        if value:
-            raise InvalidInput(f"{name} is for the layer's own experts; leave it or experts= out")
-
-
-def require_known(layer_type: type, options: Mapping[str, object]) -> None:
-    """`options` are those that the layer does not take itself."""
-    if not options:
-        return
-    theirs = inspect.signature(Dispatcher).parameters
-    for name in options:
-        if name not in theirs:
-            known = [*inspect.signature(layer_type).parameters, *theirs]
-            close = difflib.get_close_matches(name, known, 1)
-            fix = f"did you mean {close[0]}?" if close else "leave it out"
-            raise UnknownOption(f"{name} is not an option of {layer_type.__name__}; {fix}")
-
-
-def require_dispatcher(dispatcher: object, options: Mapping[str, object]) -> None:
-    if dispatcher is not None and options:
-        raise InvalidInput(
-            f"{', '.join(options)} cannot be given with dispatcher=; "
-            "set such options on that Dispatcher"
-        )
-    if options.get("dequantize") is False or getattr(dispatcher, "dequantize", True) is False:
-        raise InvalidInput("the layer's experts take no scales; leave dequantize=True")
-
-
-def require_same_experts(dispatcher: object, sharding: ExpertSharding) -> None:
-    if not isinstance(dispatcher, Dispatcher):
-        raise InvalidInput(f"dispatcher is a {type(dispatcher).__name__}, but must be a Dispatcher")
-    ours = sharding.num_experts, ranks_of(sharding.group)
-    theirs = dispatcher.num_experts, ranks_of(dispatcher.group)
-    if theirs != ours:
-        raise InvalidInput(
-            f"the Dispatcher has {theirs[0]} experts on ranks {theirs[1] or 'of one process'}, "
-            f"but the layer has {ours[0]} on ranks {ours[1] or 'of one process'}; "
-            "build both with the same num_experts and ep_group"
-        )
 
 
 def sample_weight(router: nn.Module, experts: nn.Module, gathered: Gathered | None) -> Tensor:
