@@ -16,6 +16,7 @@ from fused_experts import random, time_us
 import ep_layers as ep
 from ep_layers.kernels.experts import hopper
 from ep_layers.kernels.experts.fp8 import BLOCK, Fp8Rows, Fp8Segments, cast_matrices
+from ep_layers.kernels.experts.problem import Schedule
 from ep_layers.kernels.experts.segments import Rows, Segments
 from ep_layers.tools.bench.cases import LAYER_SHAPES
 from ep_layers.transport.fp8 import FP8_DTYPE, quantize
@@ -44,8 +45,8 @@ def gemm_pairs(tokens, hidden, width, experts, top_k):
     """Each GEMM in bf16 and in FP8, on dispatched rows. And the cast of the weights."""
     ids = torch.rand(tokens, experts, device="cuda").topk(top_k).indices
     offsets, count = ids.flatten().bincount(minlength=experts).cumsum(0).int(), tokens * top_k
-    schedule = offsets, count, count / experts, None, "swiglu"
-    wide, narrow = Segments(hopper, *schedule), Fp8Segments(*schedule)
+    schedule = Schedule(offsets, offsets.new_zeros(1), count, count / experts, None)
+    wide, narrow = Segments(hopper, schedule, "swiglu"), Fp8Segments(schedule, "swiglu")
     up, down = random(experts, 2 * width, hidden) / 32, random(experts, hidden, width) / 32
     rows, grad = Rows(random(count, hidden)), Rows(random(count, hidden))
     weights = torch.rand(count, device="cuda")

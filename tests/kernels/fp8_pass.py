@@ -11,6 +11,7 @@ from ep_layers.kernels.experts.fp8 import (
     Fp8Segments,
     cast_matrices,
 )
+from ep_layers.kernels.experts.problem import Schedule
 from ep_layers.kernels.experts.stack import Stack
 from ep_layers.transport.fp8 import FP8_DTYPE, quantize
 from ep_layers.transport.header import POWER_OF_TWO
@@ -89,9 +90,9 @@ class Pass:
         sizes = [2**26] + [2**power for power in range(9, 21) for _ in range(4)]
         [torch.full([size], 0xFF, dtype=torch.uint8, device=DEVICE) for size in sizes]
         offsets = torch.tensor(self.ends, dtype=torch.int32, device=DEVICE)
-        self.gemms = gemms = Fp8Segments(
-            offsets, len(self.weights), 1000 if clusters else 1, max_sms, self.activation
-        )
+        counter, per_expert = offsets.new_zeros(1), 1000 if clusters else 1
+        schedule = Schedule(offsets, counter, len(self.weights), per_expert, max_sms)
+        self.gemms = gemms = Fp8Segments(schedule, self.activation)
         up, up_t, down, down_t = (
             Fp8Matrices(place(values), scales)
             for values, scales in (self.up, self.up_t, self.down, self.down_t)

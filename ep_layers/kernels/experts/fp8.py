@@ -64,18 +64,8 @@ def cast_transposed(matrices: Tensor | Stack) -> Fp8Matrices:
 
 
 class Fp8Segments:
-    def __init__(
-        self,
-        offsets: Tensor,
-        num_rows: int,
-        rows_per_expert: float,
-        max_sms: int | None,
-        activation: str,
-        counter: Tensor | None = None,
-    ) -> None:
-        self.offsets, self.num_rows = offsets, num_rows
-        counter = offsets.new_zeros(1) if counter is None else counter
-        self._schedule = Schedule(offsets, counter, num_rows, rows_per_expert, max_sms)
+    def __init__(self, schedule: Schedule, activation: str) -> None:
+        self._schedule, self.offsets, self.num_rows = schedule, schedule.offsets, schedule.num_rows
         self._activation = activation
         self._num_parts = 1 if activation == "squared_relu" else 2
 

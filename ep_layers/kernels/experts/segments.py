@@ -26,20 +26,9 @@ class Rows(NamedTuple):
 
 
 class Segments:
-    def __init__(
-        self,
-        kernels: Kernels,
-        offsets: Tensor,
-        num_rows: int,
-        rows_per_expert: float,
-        max_sms: int | None,
-        activation: str,
-        counter: Tensor | None = None,
-    ) -> None:
-        self.offsets, self.num_rows, self._kernels = offsets, num_rows, kernels
-        counter = offsets.new_zeros(1) if counter is None else counter
-        self._schedule = Schedule(offsets, counter, num_rows, rows_per_expert, max_sms)
-        self._activation = activation
+    def __init__(self, kernels: Kernels, schedule: Schedule, activation: str) -> None:
+        self._schedule, self.offsets, self.num_rows = schedule, schedule.offsets, schedule.num_rows
+        self._kernels, self._activation = kernels, activation
 
     def up(
         self,

@@ -16,6 +16,7 @@ from ep_layers.choices import PRECISIONS
 from ep_layers.errors import InvalidInput
 from ep_layers.kernels.experts import fp8 as kernels
 from ep_layers.kernels.experts.fp8 import Fp8Matrices, Fp8Rows, Fp8Segments
+from ep_layers.kernels.experts.problem import Schedule
 from ep_layers.kernels.experts.stack import Stack
 from ep_layers.kernels.join import Join
 from ep_layers.modules import selective_checkpoint
@@ -116,17 +117,8 @@ class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
         assert isinstance(choices.activation, str)
         return EmulatedSegments(_rows_of(got), width, choices.activation)
 
-    def _fused(
-        self,
-        offsets: Tensor,
-        num_rows: int,
-        rows_per_expert: float,
-        choices: Choices,
-        counter: Tensor | None,
-    ) -> Fp8Segments:
-        activation, num_sms = choices.activation, choices.num_sms
-        assert isinstance(activation, str)
-        return Fp8Segments(offsets, num_rows, rows_per_expert, num_sms, activation, counter)
+    def _fused(self, schedule: Schedule, activation: str) -> Fp8Segments:
+        return Fp8Segments(schedule, activation)
 
     def up(
         self, got: Dispatched, use: Projections, keep_pre: bool, join: Join | None = None

@@ -17,7 +17,7 @@ from torch import Tensor
 from ep_layers import plan_transfers
 from ep_layers.backward import Gradients, first_derivative_only
 from ep_layers.errors import InvalidInput
-from ep_layers.kernels.experts.problem import Thin
+from ep_layers.kernels.experts.problem import Schedule, Thin
 from ep_layers.kernels.experts.segments import Rows, Segments
 from ep_layers.kernels.join import Join
 from ep_layers.modules.experts.eager import EagerSegments, Redispatch
@@ -114,19 +114,9 @@ class _WideGemms(Gemms[Segments | EagerSegments]):
     def _unfused(self, got: Dispatched, width: int, choices: Choices) -> EagerSegments:
         return EagerSegments(got, width, choices.activation, choices.is_scattered)
 
-    def _fused(
-        self,
-        offsets: Tensor,
-        num_rows: int,
-        rows_per_expert: float,
-        choices: Choices,
-        counter: Tensor | None,
-    ) -> Segments:
-        activation, kernels = choices.activation, kernels_for(offsets.device, rows_per_expert)
-        assert isinstance(activation, str)
-        return Segments(
-            kernels, offsets, num_rows, rows_per_expert, choices.num_sms, activation, counter
-        )
+    def _fused(self, schedule: Schedule, activation: str) -> Segments:
+        kernels = kernels_for(schedule.offsets.device, schedule.rows_per_expert)
+        return Segments(kernels, schedule, activation)
 
     def up(
         self, got: Dispatched, use: Operands, keep_pre: bool, join: Join | None = None

@@ -9,7 +9,7 @@ from torch import Tensor
 from ep_layers import plan_transfers
 from ep_layers.backward import Gradients, Returnable
 from ep_layers.dispatcher import connection_of
-from ep_layers.kernels.experts.problem import MAX_ROWS
+from ep_layers.kernels.experts.problem import MAX_ROWS, Schedule
 from ep_layers.kernels.join import Join
 from ep_layers.modules.experts.eager import transport_of
 from ep_layers.modules.experts.gather import Gathered
@@ -69,22 +69,17 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
             # N is then only a bound. A rank receives about as many rows as it sends.
             expected = min(num_rows, got.plan.num_tokens * got.plan.top_k)
         per_expert = expected / shape_of(matrices.down)[0]
-        counter = None if join is None else join.counter()
         offsets = got.offsets.contiguous()
-        self.segments = self._fused(offsets, num_rows, per_expert, choices, counter)
+        counter = offsets.new_zeros(1) if join is None else join.counter()
+        schedule = Schedule(offsets, counter, num_rows, per_expert, choices.num_sms)
+        assert isinstance(choices.activation, str)
+        self.segments = self._fused(schedule, choices.activation)
 
     @abc.abstractmethod
     def _unfused(self, got: Dispatched, width: int, choices: Choices) -> SegmentsT: ...
 
     @abc.abstractmethod
-    def _fused(
-        self,
-        offsets: Tensor,
-        num_rows: int,
-        rows_per_expert: float,
-        choices: Choices,
-        counter: Tensor | None,
-    ) -> SegmentsT: ...
+    def _fused(self, schedule: Schedule, activation: str) -> SegmentsT: ...
 
     @abc.abstractmethod
     def up(
