@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 from ep_layers.backward import (
@@ -108,7 +107,7 @@ def _send_dispatch(
             recorder.add(request.options, request.header, topk_idx, transport.device)
     if request.reader == Reader.GATHERING_EXPERTS:
         request = connection.request_for_numbers(request)
-        x = torch.arange(len(x), dtype=torch.int32, device=x.device).view(torch.float32).view(-1, 1)
+        x = connection.constants.numbers(x)
     if not request.header.refusal:
         try:
             if not blocking:  # until the hook, the caller may replace the `.data` of its tensors

@@ -86,6 +86,8 @@ using GemmFields =
                Address, int, Address, Address, int, float, int>;
 using Fp8Fields = std::tuple<Address, Address, Address, Address, Address, Address, Address, int>;
 using CastFields = std::tuple<Address, Address, Address, Address, Address, Address, int, int, int>;
+using TokenCastFields = std::tuple<Address, Address, Address, int64_t>;
+using SampleFields = std::tuple<Address, int64_t, Address, int64_t, Address, Address>;
 using LentPartFields = std::tuple<Address, Address, Address, int64_t, int64_t, int>;
 using LendingFields =
     std::tuple<bool, Address, int, int, Address, std::vector<LentPartFields>, int>;
@@ -334,6 +336,19 @@ void cast_matrices(const CastFields& fields, int device, Address stream) {
       device, stream);
 }
 
+void cast_tokens(const TokenCastFields& fields, int device, Address stream) {
+  const auto& [source, values, scales, num_blocks] = fields;
+  experts::launch_token_cast({at<void>(source), at<void>(values), at<float>(scales), num_blocks},
+                             device, stream);
+}
+
+void sample_weights(const SampleFields& fields, int device, Address stream) {
+  const auto& [up, up_words, down, down_words, sample, has_changed] = fields;
+  experts::launch_sample({at<uint32_t>(up), up_words, at<uint32_t>(down), down_words,
+                          at<uint32_t>(sample), at<int>(has_changed)},
+                         device, stream);
+}
+
 void find_origins(const PlanFields& plan, bool low_latency, int num_ranks, int rank,
                   Address origins, int device, Address stream) {
   deep_ep::launch(
@@ -461,6 +476,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("launch_gemm", ep::launch_gemm, ep::WithoutGil());
   m.def("launch_fp8_gemm", ep::launch_fp8_gemm, ep::WithoutGil());
   m.def("cast_matrices", ep::cast_matrices, ep::WithoutGil());
+  m.def("cast_tokens", ep::cast_tokens, ep::WithoutGil());
+  m.def("sample_weights", ep::sample_weights, ep::WithoutGil());
   m.def("find_origins", ep::find_origins, ep::WithoutGil());
   ep::deep_ep::bind(m);
   ep::bind_mapping(m);

@@ -247,6 +247,26 @@ class CastArgs(NamedTuple):
     columns: int
 
 
+class TokenCastArgs(NamedTuple):
+    """`TokenCastArgs` in csrc/experts/cast.h."""
+
+    source: int
+    values: int
+    scales: int
+    num_blocks: int
+
+
+class SampleArgs(NamedTuple):
+    """`SampleArgs` in csrc/experts/cast.h."""
+
+    up: int
+    up_words: int
+    down: int
+    down_words: int
+    sample: int
+    has_changed: int
+
+
 def _constructor(named_tuple: Callable[P, T]) -> Callable[P, T]:
     """As calling the class, in less than half the time: keywords pass through no dictionary."""
     return MethodType(named_tuple.__new__, named_tuple)
@@ -260,3 +280,4 @@ dispatch_args = _constructor(DispatchArgs)
 combine_args = _constructor(CombineArgs)
 gemm_args = _constructor(GemmArgs)
 fp8_args = _constructor(Fp8Args)
+token_cast_args = _constructor(TokenCastArgs)

@@ -47,7 +47,6 @@ class CallExperts:
         return (
             experts is not None
             and gather.only_copies(dispatcher)
-            and self._takes_fp8 == (experts.precision is not None)
             and not (stand_ins.is_watched(experts) if self._takes_fp8 else experts.has_user_hooks())
             and tokens.dim() == 2
             and tokens.numel() <= MAX_GATHERED_ELEMENTS

@@ -23,7 +23,7 @@ from ep_layers.modules.router.aux_losses import AuxLosses
 from ep_layers.modules.router.config import RouterConfig
 from ep_layers.modules.router.custom import CustomRouter
 from ep_layers.modules.router.load_stats import LoadStats
-from ep_layers.modules.router.router import Router, route_call, router_matrix
+from ep_layers.modules.router.router import Router, is_stock, route_call, router_matrix
 from ep_layers.modules.sharding import require_same_shapes
 from ep_layers.training import hooks
 from ep_layers.transport.caller import Caller, CallSite
@@ -312,6 +312,7 @@ class EPMoELayer(nn.Module):
                 # Padding may hold NaN, which would reach the weights' gradients as 0 * NaN.
                 tokens = tokens.masked_fill(mask.reshape(-1, 1), 0)
             ids, weights = route_call(router, state, tokens, inputs, self.training)
+            call.may_misroute = inputs.topk_idx is not None or not is_stock(router)
             if tokens.dtype != (dtype := layer_checks.compute_dtype(weight)):
                 tokens = tokens.to(dtype)
             overlap = staged or shared_expert is not None or on_dispatch is not None

@@ -95,9 +95,10 @@ class LayerCall:
         self._returns_early = (
             site.reader == Reader.OWN_EXPERTS and not self._selective and dispatcher.num_ranks > 1
         )
-        self._gathers = False  # the experts take x itself, and sum their own results
+        self._gathers = False  # the experts read x in place, and sum their own results
         self._joins = False  # the experts make the transfers
         self.error: str | None = None  # why this rank refuses the call
+        self.may_misroute = True  # an id may be out of range
         self.output_shape: torch.Size | None = None  # None: [T, H]
         self.padding_mask: Tensor | None = None  # True where the output is to be zero
         self.addends: list[Tensor] = []  # added to the output, before the mask applies
@@ -324,8 +325,9 @@ class LayerCall:
         if self.error is not None:
             return start_refused_dispatch(site, dispatcher, self.error, tokens, topk_weights)
         if self._gathers:  # nothing travels, so it can wait until the experts are next
-            again = self._experts.recompute_dispatch
-            sort = functools.partial(gather.sort_routes, site, dispatcher, *chunk, again)
+            sort = functools.partial(
+                gather.sort_routes, site, dispatcher, *chunk, self.may_misroute
+            )
             return gather.hand_over(sort, *chunk)
         if overlap:
             return start_dispatch_from(site, dispatcher, tokens, topk_idx, topk_weights)

@@ -1,10 +1,9 @@
 """Lets the micro-batches of one step share the FP8 copies of the experts' weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -21,8 +20,8 @@ def reuse_weight_casts(model: nn.Module | Sequence[nn.Module]) -> Iterator[None]
     """Within a `with` block, experts with an `expert_precision` cast their weights only once.
 
     Otherwise every pass casts them. The copies take up to two bytes for each weight, until the
-    block ends. Experts under FSDP2 keep none. It does not communicate, but waits for the GPU at
-    its end.
+    block ends. Experts under FSDP2 keep none. It does not communicate. At its end it waits until
+    the GPU has begun the last forward pass.
 
     Do not change the weights inside the block. After an optimizer's step or a change in place that
     PyTorch counts, they are cast again. A write through `.data` or by a CUDA graph goes unseen.
@@ -35,7 +34,7 @@ def reuse_weight_casts(model: nn.Module | Sequence[nn.Module]) -> Iterator[None]
 
     Raises:
         InvalidInput: At the block's end, or at an optimizer's step inside it, if a sample of the
-            weights shows such a write.
+            weights has shown such a write to a later forward pass.
     """
     models = model if isinstance(model, list | tuple) else [model]
     owners = dict.fromkeys(part for each in models for part in check_module(each).modules())
@@ -43,7 +42,7 @@ def reuse_weight_casts(model: nn.Module | Sequence[nn.Module]) -> Iterator[None]
 
     @eagerly
     def before_step(*_: object) -> None:
-        _require_unchanged([flag for casts in everyone for flag in casts.drop()])
+        _require_unchanged([casts.drop() for casts in everyone])
 
     @eagerly
     def after_step(*_: object) -> None:
@@ -59,15 +58,12 @@ def reuse_weight_casts(model: nn.Module | Sequence[nn.Module]) -> Iterator[None]
         try:
             yield
         finally:
-            flags = [flag for casts in everyone for flag in casts.close()]
+            flags = [casts.close() for casts in everyone]
     _require_unchanged(flags)
 
 
-def _require_unchanged(flags: Iterable[Tensor]) -> None:
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for flag in flags:
-        by_device.setdefault(flag.device, []).append(flag)
-    if any(torch.stack(each).any() for each in by_device.values()):
+def _require_unchanged(flags: list[bool]) -> None:
+    if any(flags):
         raise InvalidInput(
             "the experts' weights were changed inside reuse_weight_casts, as through .data or by "
             "a CUDA graph, so its later passes used the old ones; change them outside the block"

@@ -79,10 +79,9 @@ class Reader(enum.IntEnum):
 
     ANY = 0
     OWN_EXPERTS = 1  # they never use the spare rows, which therefore need not be zero
-    # The same on one rank, with a call of `confirm` after them. So N may be T·K, and the host need
-    # not wait before it launches them.
-    CONFIRMED_EXPERTS = 2
-    GATHERING_EXPERTS = 3  # the same, but they read x itself, and their rows are its indices [N, 1]
+    # The same on one rank, but they read x itself, and their rows are its indices [N, 1]. N may be
+    # T·K, and the host need not wait before it launches them. See `confirm`.
+    GATHERING_EXPERTS = 2
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -193,7 +192,7 @@ class Transport(abc.ABC, Generic[P]):
     def confirm(self, got: Dispatched) -> Tensor | None:
         """The counts on the CPU, unless shapes are static. No other operation may come between.
 
-        A dispatch for one of the last two `Reader`s may leave its wait and its errors to this.
+        A dispatch for gathering experts may leave its wait and its errors to this.
         """
         return got.tokens_per_expert_cpu
 

@@ -15,6 +15,7 @@ from ep_layers.errors import EPError, InvalidInput
 from ep_layers.transport import checking, memory
 from ep_layers.transport.base import Options, Request, Transport
 from ep_layers.transport.caller import Caller, CallSite, require_same_layer
+from ep_layers.transport.constants import Constants
 from ep_layers.transport.group import routing_recorder
 from ep_layers.transport.group.deadlock import LOST
 from ep_layers.transport.group.rendezvous import Rendezvous
@@ -47,7 +48,7 @@ class Connection:
         group.num_dispatchers += 1
         self.group = group
         self.stats = TransferStats(options.num_experts // group.size)
-        self.options = options
+        self.options, self.constants = options, Constants()
         self.requests: dict[Hashable, Request] = {}  # of the calls that have passed their checks
         self.transport: Transport | None = None
         self.reason = ""  # why that transport

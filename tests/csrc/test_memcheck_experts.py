@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import ep_layers as ep
 from tests.backends import skip_unless_gpu_has
 from tests.kernels.fp8_pass import Pass
 from tests.modules.experts.foreign import Foreign
@@ -33,4 +34,11 @@ def test_every_gemm_in_fp8(activation):
     skip_unless_gpu_has("block-scaled FP8 GEMM")
     problem = Pass([0, 300, 1, 0, 470], 384, 128, activation, spare=0)
     for clusters in False, True:
-        problem.check(problem.run(clusters))
+        for gathers in False, True:
+            problem.check(problem.run(clusters, gathers=gathers))
+    sizes = {"hidden_size": 128, "moe_ffn_hidden_size": 128, "num_experts": 2, "top_k": 2}
+    where = {"device": "cuda", "dtype": torch.bfloat16}
+    layer = ep.EPMoELayer(**sizes | where, expert_precision="fp8_block128", activation=activation)
+    with ep.reuse_weight_casts(layer):  # for the cast of tokens, and the weights' sample
+        for _ in range(2):
+            layer(torch.randn(3, 128, **where)).sum().backward()

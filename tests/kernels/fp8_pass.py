@@ -64,6 +64,15 @@ def assert_cast(name, have, want):
     assert errors[0] <= 1.05 * errors[1], f"{name}: {errors}"
 
 
+def as_tokens(rows, row_index):
+    """Tokens from which `row_index` gathers the first rows. Token 0 is NaN, and none of them."""
+    count, (values, scales) = len(row_index), rows
+    tokens = torch.full((count + 1, rows.columns), 0x7F, dtype=torch.uint8, device=DEVICE)
+    their_scales = scales.new_full((count + 1, scales.shape[1]), torch.nan)
+    tokens[row_index], their_scales[row_index] = values.view(torch.uint8)[:count], scales[:count]
+    return Fp8Rows(tokens.view(values.dtype), their_scales)
+
+
 class Pass:
     """The forward and backward GEMMs on made-up operands."""
 
@@ -85,22 +94,28 @@ class Pass:
             for shape in ((units, hidden), (hidden, width))
         )
 
-    def run(self, clusters=True, max_sms=None, place=lambda values: values):
+    def run(self, clusters=True, max_sms=None, place=lambda values: values, gathers=False):
         """Every result, by name. Memory that a kernel should have written holds NaNs."""
         sizes = [2**26] + [2**power for power in range(9, 21) for _ in range(4)]
         [torch.full([size], 0xFF, dtype=torch.uint8, device=DEVICE) for size in sizes]
         offsets = torch.tensor(self.ends, dtype=torch.int32, device=DEVICE)
         counter, per_expert = offsets.new_zeros(1), 1000 if clusters else 1
         schedule = Schedule(offsets, counter, len(self.weights), per_expert, max_sms)
-        self.gemms = gemms = Fp8Segments(schedule, self.activation)
+        self.given, row_index = (self.rows, self.grad), None
+        if gathers:
+            row_index = 1 + torch.randperm(self.used.stop, dtype=torch.int32, device=DEVICE)
+            self.given = [as_tokens(rows, row_index) for rows in self.given]
+            spare = row_index.new_full([len(self.weights) - len(row_index)], 2**30)
+            row_index = torch.cat([row_index, spare])
+        self.gemms = gemms = Fp8Segments(schedule, self.activation, row_index)
         up, up_t, down, down_t = (
             Fp8Matrices(place(values), scales)
             for values, scales in (self.up, self.up_t, self.down, self.down_t)
         )
-        hidden, pre = gemms.up(self.rows, up, self.weights, keep_pre=True)
+        hidden, pre = gemms.up(self.given[0], up, self.weights, keep_pre=True)
         out = gemms.down(hidden, down)
         grad_pre, grad_weights, *self.factors = gemms.down_backward(
-            self.grad, down_t, pre, self.weights, for_down=True, for_up=True
+            self.given[1], down_t, pre, self.weights, for_down=True, for_up=True
         )
         by_row = {
             "pre": pre,
@@ -118,7 +133,8 @@ class Pass:
         }
 
     def pairs(self):
-        return {"grad_down": (self.grad, self.factors[0]), "grad_up": (self.factors[1], self.rows)}
+        rows, grad = self.given
+        return {"grad_down": (grad, self.factors[0]), "grad_up": (self.factors[1], rows)}
 
     def product(self, rows, matrices):
         """rows × matricesᵀ in each segment."""

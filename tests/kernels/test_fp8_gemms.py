@@ -7,6 +7,7 @@ from ep_layers.kernels.experts.fp8 import (
     BLOCK,
     Fp8Matrices,
     cast_matrices,
+    cast_tokens,
     cast_transposed,
 )
 from ep_layers.transport.fp8 import FP8_DTYPE
@@ -56,6 +57,18 @@ def test_the_cast_of_matrices_has_the_bits_of_its_definition(in_parts):
     assert cast_matrices(matrices, False)[0].scales.isnan().nonzero().tolist() == [[2, 0, 2]]
 
 
+@pytest.mark.parametrize("count", [0, 1, 333])
+def test_the_cast_of_tokens_has_the_bits_of_its_definition(count):
+    tokens = varied(333, 384).bfloat16()
+    tokens[1, :BLOCK], tokens[2, 200], tokens[3] = 0, torch.finfo(torch.bfloat16).max, 1e-39
+    tokens[4, :BLOCK], tokens[4, BLOCK:] = 448, 450
+    have, want = cast_tokens(tokens[:count]), cast_rows(tokens[:count])
+    assert torch.equal(have.scales, want.scales)
+    assert torch.equal(have.values.view(torch.uint8), want.values.view(torch.uint8))
+    tokens[5, 300] = torch.nan
+    assert cast_tokens(tokens).scales.isnan().nonzero().tolist() == [[5, 2]]
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("hidden", "width"), [(128, 128), (640, 384), (1280, 512)])
 def test_every_gemm(hidden, width, activation):
@@ -73,6 +86,18 @@ def test_the_bits_depend_on_neither_the_schedule_nor_the_addresses():
     want = problem.run()
     for options in {"clusters": False}, {"max_sms": 1}, {"max_sms": 4}, {"place": scattered}:
         assert differing(problem.run(**options), want) == [], options
+
+
+@pytest.mark.parametrize(
+    ("counts", "hidden", "width"),
+    [(RAGGED, 128, 128), (RAGGED, 640, 384), ([0, 5000, *range(70), 0], 1280, 256)],
+    ids=["one step", "ragged", "long"],
+)
+def test_gathered_rows_give_the_same_bits(counts, hidden, width):
+    problem = Pass(counts, hidden, width)
+    want = problem.run()
+    for options in {}, {"clusters": False}, {"max_sms": 1}, {"max_sms": 4}:
+        assert differing(problem.run(gathers=True, **options), want) == [], options
 
 
 def test_decoding_takes_scales_that_are_no_powers_of_two():
@@ -95,9 +120,10 @@ def test_factors_that_are_not_wanted_are_not_written():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_weight_gradients_are_added_to_buffers_and_written_to_slots(dtype):
+@pytest.mark.parametrize("gathers", [False, True])
+def test_weight_gradients_are_added_to_buffers_and_written_to_slots(dtype, gathers):
     problem = Pass(RAGGED, 640, 384)
-    problem.run()
+    problem.run(gathers=gathers)
     tolerance = 2 * ROUNDED if dtype == torch.bfloat16 else ROUNDED / 4
     for name, want in problem.exact_weight_grads().items():
         pair, before = problem.pairs()[name], (want.std() * torch.randn_like(want)).to(dtype)
@@ -109,14 +135,15 @@ def test_weight_gradients_are_added_to_buffers_and_written_to_slots(dtype):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
-def test_one_bad_row_changes_no_other(value):
-    problem, row, expert = Pass(RAGGED, 384, 256), 290, 1
+@pytest.mark.parametrize(("row", "gathers"), [(290, False), (299, True)])  # 299 ends its segment
+def test_one_bad_row_changes_no_other(value, row, gathers):
+    problem, expert = Pass(RAGGED, 384, 256), 1
     before = problem.run()
     for operand in problem.rows, problem.grad:
         bad = widened(operand)[row : row + 1].float()
         bad[0, 130] = value
         operand.values[row], operand.scales[row] = (part[0] for part in cast_rows(bad))
-    after = problem.run()
+    after = problem.run(gathers=gathers)
     for name in before:
         place = expert if name in problem.pairs() else row
         assert not after[name][place].abs().max() < 1e20, f"{name} hides the bad value"

@@ -13,6 +13,7 @@ import torch
 
 import ep_layers as ep
 from ep_layers.dispatcher import connection_of
+from ep_layers.kernels.experts import hopper
 from ep_layers.kernels.experts.problem import Gemm
 from ep_layers.modules.experts import fused
 from ep_layers.modules.experts.eager import EagerSegments
@@ -20,7 +21,6 @@ from ep_layers.modules.experts.operands import Source
 from ep_layers.transport.peer import base as peer_base
 from tests.backends import on, on_ranks
 from tests.modules.cases import Case, Trial, poison
-from tests.modules.experts.problems import launches
 from tests.modules.joining import joined
 from tests.profiling import profiled_kernels
 
@@ -144,21 +144,23 @@ def _large(env, local_experts=6, **options):
     torch.manual_seed(0)
     where = {"ep_group": env.group, "device": env.device, "dtype": torch.bfloat16}
     options = {"num_sms": 2, "timeout": 10} | options
-    return ep.EPMoELayer(1032, 264, local_experts * env.num_ranks, 4, **where, **options)
+    sizes = (1152, 384) if options.get("expert_precision") else (1032, 264)
+    return ep.EPMoELayer(*sizes, local_experts * env.num_ranks, 4, **where, **options)
 
 
 def _large_inputs(env, layer, seed, num_tokens=2100):
     generator = torch.Generator(env.device).manual_seed(100 * seed + env.rank)
     made = {"generator": generator, "device": env.device}
-    x, grad = torch.randn(2, num_tokens, 1032, dtype=torch.bfloat16, **made)
+    x, grad = torch.randn(2, num_tokens, layer.hidden_size, dtype=torch.bfloat16, **made)
     bias = (seed % 3) * torch.linspace(0, 0.2, layer.num_experts, device=env.device)
     weights, ids = (torch.rand(num_tokens, layer.num_experts, **made) + bias).topk(4)
     return x.requires_grad_(), grad, ids, weights.requires_grad_()
 
 
-def _soak(env, static, local_experts, rounds):
+def _soak(env, static, local_experts, rounds, precision=None):
     sizes = {"max_tokens_per_rank": 2100, "max_recv_rows": 8400 * env.num_ranks}
-    layer = _large(env, local_experts, num_sms=[2, None][env.rank % 2], **sizes if static else {})
+    options = {"num_sms": [2, None][env.rank % 2], "expert_precision": precision}
+    layer = _large(env, local_experts, **options, **sizes if static else {})
     counts = [2100, 2100, 0, 77, 1500, 2100, 2100]
     problems = [_large_inputs(env, layer, n, counts[(n + env.rank) % 7]) for n in range(4)]
     expected = [step(layer, *inputs, on_dispatch=apart) for inputs in problems]
@@ -169,12 +171,14 @@ def _soak(env, static, local_experts, rounds):
         with joined(env):
             for number in range(rounds):
                 transport.set_probe(None, [0, 3_000, 100_000][(number + env.rank) % 3])
-                with launches() as seen:
+                with mock.patch.object(hopper, "launch", wraps=hopper.launch) as launch:
                     results = step(layer, *problems[number % 4])
                 for have, want in zip(results, expected[number % 4], strict=True):
                     wrong += (have != want).sum()
-                joins = {problem.gemm: problem.join for _, problem in seen}
-                if seen and seen[0][0] == "hopper":  # unless this rank has next to no rows
+                joins = {}
+                for (problem, _), _ in launch.call_args_list:  # FP8 runs DOWN again in backward
+                    joins.setdefault(problem.gemm, problem.join)
+                if joins:  # unless this rank has next to no rows
                     assert joins[Gemm.UP].landed and joins[Gemm.DOWN].finished
                     assert joins[Gemm.DOWN_BACKWARD].landed
                     num_joined += 1
@@ -187,13 +191,15 @@ def _soak(env, static, local_experts, rounds):
 
 @on("peer")
 @pytest.mark.parametrize(
-    ("num_ranks", "static", "local_experts"), [(8, False, 6), (4, True, 6), (2, False, 37)]
+    ("num_ranks", "static", "local_experts", "precision"),
+    [(8, False, 6, None), (4, True, 6, None), (2, False, 37, None), (2, False, 6, "fp8_block128")],
 )
 def test_random_delays_in_the_transfers_and_the_gemms_change_no_bit(
-    ranks, num_ranks, static, local_experts
+    ranks, num_ranks, static, local_experts, precision
 ):
     """Each step has other routes than the one before, whose rows its buffers may still hold."""
-    assert ranks.within(90).run(_soak, num_ranks, static, local_experts, 120) == [0] * num_ranks
+    wrong = ranks.within(90).run(_soak, num_ranks, static, local_experts, 120, precision)
+    assert wrong == [0] * num_ranks
 
 
 @on_ranks(2, "peer")

@@ -1,10 +1,9 @@
-// A block of threads casts a block of a matrix, and each thread 8 × 8 of its values.
+// The kernels of cast.h.
 #include <cfloat>
 
 #include "../host.h"
-#include "activations.cuh"
 #include "cast.h"
-#include "fp8_instructions.cuh"
+#include "fp8_scale.cuh"
 
 namespace ep::experts {
 namespace {
@@ -12,6 +11,7 @@ namespace {
 constexpr int kAcross = kScaleBlock / 8;  // threads
 constexpr int kCastThreads = kAcross * kAcross;
 
+// A block of threads casts a block of a matrix, and each thread 8 × 8 of its values.
 __global__ void __launch_bounds__(kCastThreads, 3) cast_blocks(const CastArgs args) {
   __shared__ uint32_t largest_of_warps[kCastThreads / 32];
   __shared__ uint2 columns[kScaleBlock][kAcross];
@@ -78,15 +78,64 @@ __global__ void __launch_bounds__(kCastThreads, 3) cast_blocks(const CastArgs ar
   }
 }
 
+constexpr int kVectorsPerThread = 4;
+
+__global__ void __launch_bounds__(kCastThreads) cast_tokens(const TokenCastArgs args) {
+  const int64_t first = int64_t{blockIdx.x} * kVectorsPerThread * kCastThreads + threadIdx.x;
+  const int64_t end = args.num_blocks * kAcross;
+  uint4 vectors[kVectorsPerThread] = {};
+#pragma unroll
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    const int64_t index = first + i * kCastThreads;
+    if (index < end) vectors[i] = __ldcs(static_cast<const uint4*>(args.source) + index);
+  }
+#pragma unroll
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    const int64_t index = first + i * kCastThreads;
+    Values values(vectors[i]);
+    store_cast(index < end, values, Scale(find_largest(values).in_half), args.values, args.scales,
+               8 * index);
+  }
+}
+
+__global__ void __launch_bounds__(kSampleWords) sample_weights(const SampleArgs args) {
+  const int64_t step = (blockIdx.x == 0 ? args.up_words : args.down_words) / kSampleWords;
+  const uint32_t word = (blockIdx.x == 0 ? args.up : args.down)[threadIdx.x * step];
+  uint32_t& kept = args.sample[blockIdx.x * kSampleWords + threadIdx.x];
+  if (!args.has_changed) {
+    kept = word;
+  } else if (kept != word) {
+    *args.has_changed = 1;
+  }
+}
+
+template <typename Args>
+void launch(void (*kernel)(Args), int blocks, int threads, const Args& args, int device,
+            uintptr_t stream) {
+  DeviceGuard guard(device);
+  kernel<<<blocks, threads, 0, reinterpret_cast<cudaStream_t>(stream)>>>(args);
+  check(cudaGetLastError(), "kernel launch");
+}
+
 }  // namespace
 
-const void* cast_kernel() { return reinterpret_cast<const void*>(cast_blocks); }
+std::array<const void*, 3> cast_kernels() {
+  return {reinterpret_cast<const void*>(cast_blocks), reinterpret_cast<const void*>(cast_tokens),
+          reinterpret_cast<const void*>(sample_weights)};
+}
 
 void launch_cast(const CastArgs& args, int device, uintptr_t stream) {
-  DeviceGuard guard(device);
   const int blocks = args.num_experts * (args.rows / kScaleBlock) * (args.columns / kScaleBlock);
-  cast_blocks<<<blocks, kCastThreads, 0, reinterpret_cast<cudaStream_t>(stream)>>>(args);
-  check(cudaGetLastError(), "kernel launch");
+  launch(cast_blocks, blocks, kCastThreads, args, device, stream);
+}
+
+void launch_token_cast(const TokenCastArgs& args, int device, uintptr_t stream) {
+  constexpr int kShare = kVectorsPerThread * kCastThreads / kAcross;
+  launch(cast_tokens, (args.num_blocks + kShare - 1) / kShare, kCastThreads, args, device, stream);
+}
+
+void launch_sample(const SampleArgs& args, int device, uintptr_t stream) {
+  launch(sample_weights, 2, kSampleWords, args, device, stream);
 }
 
 }  // namespace ep::experts

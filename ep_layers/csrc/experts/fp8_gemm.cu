@@ -4,9 +4,10 @@
 // of a step's columns has an accumulator of its own, which is then scaled and added in float32.
 // Meanwhile the other warpgroup has the tensor cores. That takes the registers in which gemm.cu
 // holds the last tile, so here an epilogue runs at once.
+#include "fp8_boxes.cuh"
 #include "fp8_casts.cuh"
+#include "fp8_gradients.cuh"
 #include "fp8_loader.cuh"
-#include "fp8_stores.cuh"
 
 namespace ep::experts {
 namespace {
@@ -88,6 +89,10 @@ __device__ inline uint32_t shift_down(uint32_t values, uint32_t shifts) {
 // A load transposes pairs of values, so a lane gets two columns of two rows, and two loads give it
 // the four rows that it needs. Half of the lanes get those in the opposite order, which lets a load
 // use all banks.
+//
+// Row 8h + r of the warp's sums is then its column 2r + h. With kSwaps, h is inverted from r = 4
+// on, which lets the epilogue use all banks too.
+template <bool kSwaps>
 class StepsOverRows {
  public:
   __device__ explicit StepsOverRows(int warp) {
@@ -95,7 +100,8 @@ class StepsOverRows {
     const int row = matrix / 2 * 16 + i / 2 * 4 + (matrix % 2 ^ i / 4) * 2 + i % 2;
     own_row_ = keep(row * 128 + (warp ^ row % 8) * 16);
     own_shifts_ = keep(lane_idx() % 4 * sizeof(uint4));
-    even_bytes_ = keep(lane_idx() % 4 < 2 ? 0x6420 : 0x2064);
+    even_bytes_ =
+        keep((lane_idx() % 4 < 2 ? 0x6420 : 0x2064) ^ (kSwaps && lane_idx() >= 16 ? 0x1111 : 0));
   }
 
   __device__ __forceinline__ void prepare(Stage stage) {
@@ -166,18 +172,31 @@ class StepsOverRows {
   uint4 early_[kEarly];
 };
 
+// Whether the epilogue is a BoxEpilogue, to which the loaders lend a stage after each tile.
 template <Gemm kGemm, typename T>
-using EpilogueOf =
-    std::conditional_t<kIsWeightGrad<kGemm>, GradientEpilogue<kGemm, T>,
-                       std::conditional_t<kGemm == kUp, ActivatingEpilogue,
-                                          std::conditional_t<kGemm == kDown, StoringEpilogue,
-                                                             DifferentiatingEpilogue>>>;
+constexpr bool kWritesBoxes = kGemm != kUp && kGemm != kDownBackward && !std::is_same_v<T, float>;
 
 template <Gemm kGemm, typename T>
-__device__ __forceinline__ void run_multiplier(const Problem& problem, const Fp8Operands& fp8,
-                                               int warp) {
-  EpilogueOf<kGemm, T> epilogue(problem, fp8, warp);
-  std::conditional_t<kIsWeightGrad<kGemm>, StepsOverRows, StepsAlongRows> steps(warp);
+__device__ auto make_epilogue(const Fp8GemmArgs& args, int warp) {
+  if constexpr (kWritesBoxes<kGemm, T>) {
+    return BoxEpilogue<kGemm>(args, warp);
+  } else if constexpr (kGemm == kUp) {
+    return ActivatingEpilogue(args.gemm.problem, args.fp8, warp);
+  } else if constexpr (kGemm == kDownBackward) {
+    return DifferentiatingEpilogue(args.gemm.problem, args.fp8, warp);
+  } else {
+    return FloatEpilogue<kGemm>(args.gemm.problem, args.fp8, warp);
+  }
+}
+
+template <Gemm kGemm, typename T>
+__device__ __forceinline__ void run_multiplier(const Fp8GemmArgs& args, int warp) {
+  constexpr bool kLends = kWritesBoxes<kGemm, T>;
+  const Problem& problem = args.gemm.problem;
+  auto epilogue = make_epilogue<kGemm, T>(args, warp);
+  std::conditional_t<kIsWeightGrad<kGemm>, StepsOverRows<kLends && kGemm == kWeightGrad>,
+                     StepsAlongRows>
+      steps(warp);
   TileQueue<kGemm> queue;
   Stage stage;
   FinishedRows finished(problem, warp);
@@ -185,6 +204,7 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, const Fp8
     if (!kMayLead<kGemm> || !problem.finished) return;
     bulk_wait();
     fence_proxy_global();
+    warpgroup_sync(1 + warp / 4);  // one thread has written for all
     finished.move_to(tile);
   };
   Tile<kGemm> tile;
@@ -192,8 +212,9 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, const Fp8
     const int num_steps = num_fp8_steps(problem, tile);
     if (tile.top(warp / 4) >= tile.bottom(problem)) {
       // This warpgroup has no rows, and passes the stages on.
+      if constexpr (kLends) epilogue.give_back();
 #pragma unroll 1
-      for (int step = 0; step < num_steps; ++step) {
+      for (int step = 0; step < num_steps + kLends; ++step) {
         stage.wait_until_full();
         __syncwarp();
         stage.advance();
@@ -209,10 +230,16 @@ __device__ __forceinline__ void run_multiplier(const Problem& problem, const Fp8
     for (int left = num_steps; left > 0; --left) {
       if (left == prefetches_at) epilogue.prefetch(tile);
       steps.run(sums, stage, left == 1);
+      if constexpr (kLends) epilogue.give_back();
     }
     count_earlier_tiles(tile);
-    epilogue.run(sums, tile);
+    if constexpr (kLends) {
+      epilogue.run(sums, tile, stage);
+    } else {
+      epilogue.run(sums, tile);
+    }
   }
+  if constexpr (kLends) epilogue.give_back();
   count_earlier_tiles(tile);
   bulk_wait();
 }
@@ -223,16 +250,16 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ 
   const Problem& problem = args.gemm.problem;
   const int warp = uniform(warp_idx());
   if (kMayLead<kGemm> && problem.finished) allow_next_kernel();
-  init_barriers(kScaleThreads<kGemm>);
+  init_barriers(num_scale_arrivals<kGemm>(problem));
   // The roles end as those of gemm.cu do.
   if (warp < kLoaderWarps) {
     shrink_registers<40>();
-    run_fp8_loader<kGemm>(args, warp);
+    run_fp8_loader<kGemm, kWritesBoxes<kGemm, T>>(args, warp);
     cluster_sync();
     if (kMayFollow<kGemm> && problem.landed && blockIdx.x == 0) follow_previous_kernel();
   } else {
     grow_registers<232>();
-    run_multiplier<kGemm, T>(problem, args.fp8, warp - kLoaderWarps);
+    run_multiplier<kGemm, T>(args, warp - kLoaderWarps);
     cluster_sync();
   }
 }

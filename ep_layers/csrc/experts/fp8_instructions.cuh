@@ -88,19 +88,23 @@ __device__ inline void store_if(bool condition, void* address, uint2 value) {
       : "memory");
 }
 
-// Starts to copy bfloat16 values to global memory, or to add them to those there.
-__device__ inline void start_bulk_write(void* target, uint32_t source, int bytes, bool adds) {
+// Starts to write a box by TMA, or to add its values to those in memory.
+__device__ inline void write_box(const CUtensorMap& map, int4 at, uint32_t address, bool adds) {
+#define EP_WRITE(instruction)                                                                  \
+  asm volatile(instruction ".bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map), "r"(at.x), \
+               "r"(at.y), "r"(at.z), "r"(at.w), "r"(address)                                   \
+               : "memory")
   if (adds) {
-    asm volatile(
-        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.noftz.bf16 [%0], [%1], %2;" ::"l"(
-            target),
-        "r"(source), "r"(bytes)
-        : "memory");
+    EP_WRITE("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add");
   } else {
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
-                 "r"(source), "r"(bytes)
-                 : "memory");
+    EP_WRITE("cp.async.bulk.tensor.4d.global.shared::cta");
   }
+#undef EP_WRITE
+}
+
+// As bulk_wait_read, for all but the last group.
+__device__ inline void wait_until_earlier_writes_have_read() {
+  asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
 }
 
 // One step's products for half of an Accumulator's columns, in the same layout.

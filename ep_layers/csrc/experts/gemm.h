@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <cuda_runtime.h>
 
 #include <cstdint>
 
@@ -86,9 +87,10 @@ struct GemmArgs {
 };
 
 // In FP8, a and b are e4m3, and so are `out` in kUp and grad_pre. H and I are multiples of 128, and
-// what is not FP8 is bfloat16. There are no gathers, biases or thin pairs. The tensor cores sum FP8
-// only along rows, so in backward b is transposed: [E, I, H] in kDownBackward, which has no `out`,
-// and kDown serves for kUpBackward.
+// what is not FP8 is bfloat16. There are no biases or thin pairs, and kDown does not gather. The
+// others gather a's scales with its rows. The tensor cores sum FP8 only along rows, so in backward
+// b is transposed: [E, I, H] in kDownBackward, which has no `out`, and kDown serves for
+// kUpBackward.
 constexpr int kScaleBlock = 128;  // the values of a row, and the rows of a matrix, with one scale
 constexpr int kBundleRows = 16;
 constexpr int kFp8SharedBytes = 227 * 1024;
@@ -110,8 +112,14 @@ struct Fp8Operands {
   int part_width;  // in a weight gradient, of b without its padding
 };
 
+// The columns of a weight gradient's b without their padding.
+__host__ __device__ constexpr int width_of_factor(const Problem& problem, int part_width) {
+  return problem.width >= part_width + kTileColumns ? 2 * part_width : part_width;
+}
+
 struct Fp8GemmArgs {
-  GemmArgs gemm;  // except in a weight gradient, its a_columns counts pairs
+  GemmArgs gemm;        // except in a weight gradient, its a_columns counts pairs
+  CUtensorMap out_map;  // if `out` is bfloat16
   Fp8Operands fp8;
 };
 

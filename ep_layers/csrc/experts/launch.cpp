@@ -1,5 +1,6 @@
 // Describes a GEMM's operands to TMA, and launches it.
 #include <array>
+#include <utility>
 
 #include "../host.h"
 #include "cast.h"
@@ -15,6 +16,8 @@ struct Box {
   CUtensorMapSwizzle swizzle;
 };
 constexpr Box kSquare = {CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, kBox, kBox, CU_TENSOR_MAP_SWIZZLE_128B};
+// The same for a result, to which TMA may add.
+constexpr Box kSums = {CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, kBox, kBox, CU_TENSOR_MAP_SWIZZLE_128B};
 // A step's bundles of a Factor, for half a tile's columns. A column is two elements.
 constexpr Box kBundles = {CU_TENSOR_MAP_DATA_TYPE_UINT64, 8, kTileColumns,
                           kScaleBlock / kBundleRows, CU_TENSOR_MAP_SWIZZLE_NONE};
@@ -36,16 +39,17 @@ CUtensorMap encode(const void* base, std::array<cuuint64_t, 4> sizes,
   return map;
 }
 
-CUtensorMap stacked(const void* matrices, cuuint64_t count, cuuint64_t rows, cuuint64_t columns) {
+CUtensorMap stacked(const void* matrices, cuuint64_t count, cuuint64_t rows, cuuint64_t columns,
+                    Box box = kSquare) {
   const cuuint64_t pitch = 2 * columns;
-  return encode(matrices, {columns, rows, count, 1}, {pitch, rows * pitch, rows * pitch});
+  return encode(matrices, {columns, rows, count, 1}, {pitch, rows * pitch, rows * pitch}, box);
 }
 
 // One map for matrices at any addresses. The last two coordinates are the low kNearBits bits and
 // the other bits of a matrix's distance from `lowest`, in 16 bytes.
-CUtensorMap scattered(const void* lowest, cuuint64_t rows, cuuint64_t columns) {
+CUtensorMap scattered(const void* lowest, cuuint64_t rows, cuuint64_t columns, Box box = kSquare) {
   constexpr cuuint64_t kNear = 1ull << kNearBits;
-  return encode(lowest, {columns, rows, kNear, 1 << 23}, {2 * columns, 16, 16 * kNear});
+  return encode(lowest, {columns, rows, kNear, 1 << 23}, {2 * columns, 16, 16 * kNear}, box);
 }
 
 // One map for all segments, in which a load chooses where the rows end. With C = kRaggedRows, the
@@ -74,6 +78,15 @@ CUtensorMap map_of_b(Gemm gemm, const Problem& problem, const void* b, int depth
     default:
       return ragged(b, width);
   }
+}
+
+// Of an FP8 GEMM whose result is bfloat16.
+CUtensorMap map_of_out(Gemm gemm, const Problem& problem, int part_width) {
+  if (gemm == kDown) return ragged(problem.out, problem.width, kSums);
+  int rows = problem.a_columns, columns = width_of_factor(problem, part_width);
+  if (gemm == kTransposedWeightGrad) std::swap(rows, columns);
+  return problem.table ? scattered(problem.out, rows, columns, kSums)
+                       : stacked(problem.out, problem.num_experts, rows, columns, kSums);
 }
 
 void load(const void* kernel, int shared_bytes) {
@@ -105,7 +118,7 @@ void load_gemms(int device) {
       }
     }
   }
-  load(cast_kernel(), 0);
+  for (const void* kernel : cast_kernels()) load(kernel, 0);
 }
 
 void launch_gemm(Gemm gemm, bool is_half, const Problem& problem, int num_sms, int cluster_size,
@@ -126,7 +139,10 @@ void launch_fp8_gemm(Gemm gemm, const Problem& problem, const Fp8Operands& fp8, 
                      int cluster_size, int device, uintptr_t stream) {
   DeviceGuard guard(device);
   const int pairs = problem.a_columns / 2;
-  Fp8GemmArgs args = {{ragged(problem.a, pairs), {}, {}, {}, problem}, fp8};
+  Fp8GemmArgs args = {{ragged(problem.a, pairs), {}, {}, {}, problem}, {}, fp8};
+  if (gemm != kUp && gemm != kDownBackward && !problem.is_wide) {
+    args.out_map = map_of_out(gemm, problem, fp8.part_width);
+  }
   if (gemm == kWeightGrad || gemm == kTransposedWeightGrad) {
     args.gemm.b_map = ragged(problem.b, problem.width * (kBundleRows / 8), kBundles);
   } else {

@@ -24,12 +24,20 @@ __device__ int2 matrix_of(const Problem& problem, Tile<kGemm> tile) {
   return {uniform(distance & ((1 << kNearBits) - 1)), uniform(distance >> kNearBits)};
 }
 
+// In place of a step's TMA loads: leaves the stage to an epilogue (fp8_boxes.cuh).
+__device__ inline void pass_on_empty(Stage& stage) {
+  stage.wait_until_empty();
+  arrive(stage.full(), lane_idx() == 0);
+  __syncwarp();
+  stage.advance();
+}
+
 // The next tile is asked for this many steps early: enough to hide the draw, and no more, so that a
 // busy cluster claims no tile that an idle one could begin.
 constexpr int kAskingLead = 4;
 
 // Each block fetches its share of b for the whole cluster. Two FP8 values count as one element.
-template <Gemm kGemm, int kClusterSize, bool kIsFp8 = false>
+template <Gemm kGemm, int kClusterSize, bool kIsFp8 = false, bool kLends = false>
 __device__ void load_by_tma(const GemmArgs& args) {
   constexpr int kShare = kBoxesOfB / kClusterSize;
   const Problem& problem = args.problem;
@@ -80,6 +88,7 @@ __device__ void load_by_tma(const GemmArgs& args) {
     const int main_steps = tile.num_main_steps(problem);
     load(args.a_map, problem.row_index ? 0 : boxes, args.b_map, matrix_of(problem, tile),
          main_steps, asking_step);
+    if constexpr (kLends) pass_on_empty(stage);
     if constexpr (!kIsWeightGrad<kGemm> && !kIsFp8) {
       load(args.thin_a_map, boxes, args.thin_b_map, {tile.expert, 0}, num_steps - main_steps,
            asking_step - main_steps);

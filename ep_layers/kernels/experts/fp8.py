@@ -18,6 +18,7 @@ from ep_layers.kernels.experts.stack import Stack, located, write_packed
 from ep_layers.kernels.join import Join
 
 BLOCK = 128
+SAMPLE_WORDS = 2 * 1024  # twice kSampleWords in csrc/experts/cast.h
 _BUNDLE_ROWS = 16  # kBundleRows in csrc/experts/gemm.h
 
 
@@ -63,10 +64,44 @@ def cast_transposed(matrices: Tensor | Stack) -> Fp8Matrices:
     return Fp8Matrices(*transposed)
 
 
+def cast_tokens(tokens: Tensor) -> Fp8Rows:
+    """bfloat16 [T, H] -> the rows that a dispatch makes of them, with powers of two as scales."""
+    count, columns = tokens.shape
+    values, scales = _new_blocks(tokens, (count, columns), (count, columns // BLOCK))
+    if count:
+        args = launch_args.token_cast_args(
+            source=tokens.data_ptr(),
+            values=values.data_ptr(),
+            scales=scales.data_ptr(),
+            num_blocks=count * columns // BLOCK,
+        )
+        device = tokens.get_device()
+        kernels.extension().cast_tokens(args, device, internals.raw_stream(device))
+    return Fp8Rows(values, scales)
+
+
+def sample_weights(up: Tensor, down: Tensor, sample: Tensor, has_changed: Tensor | None) -> None:
+    """Write `sample`, of SAMPLE_WORDS int32. With the flag, set that if the sample differs."""
+    args = launch_args.SampleArgs(
+        up=up.data_ptr(),
+        up_words=up.nbytes // 4,
+        down=down.data_ptr(),
+        down_words=down.nbytes // 4,
+        sample=sample.data_ptr(),
+        has_changed=hopper.address(has_changed),
+    )
+    device = up.get_device()
+    kernels.extension().sample_weights(args, device, internals.raw_stream(device))
+
+
 class Fp8Segments:
-    def __init__(self, schedule: Schedule, activation: str) -> None:
+    """With `row_index` [N], the rows of H values are tokens [T, H], which the GEMMs gather."""
+
+    def __init__(
+        self, schedule: Schedule, activation: str, row_index: Tensor | None = None
+    ) -> None:
         self._schedule, self.offsets, self.num_rows = schedule, schedule.offsets, schedule.num_rows
-        self._activation = activation
+        self._activation, self._row_index = activation, row_index
         self._num_parts = 1 if activation == "squared_relu" else 2
 
     def up(
@@ -83,7 +118,8 @@ class Fp8Segments:
         pre = b.new_empty(self.num_rows, units, dtype=torch.bfloat16) if keep_pre else None
         self._launch(
             Problem(
-                *(Gemm.UP, rows.values, None, b, hidden.values, hidden.columns, self._activation),
+                *(Gemm.UP, rows.values, self._row_index, b, hidden.values, hidden.columns),
+                activation=self._activation,
                 pre=pre,
                 weights=weights,
                 table=table,
@@ -130,7 +166,9 @@ class Fp8Segments:
         first, second = (None if one is None else one[:2] for one in (hidden, again))
         self._launch(
             Problem(
-                *(Gemm.DOWN_BACKWARD, grad.values, None, b, None, width, self._activation, pre),
+                *(Gemm.DOWN_BACKWARD, grad.values, self._row_index, b, None, width),
+                activation=self._activation,
+                pre=pre,
                 grad_pre=grad_pre.values,
                 weights=weights,
                 shares=shares,
@@ -162,7 +200,8 @@ class Fp8Segments:
         with write_packed(out) as (lowest, table):
             self._launch(
                 Problem(
-                    *(gemm, rows.values, None, factor.values, lowest, factor.values.shape[1]),
+                    *(gemm, rows.values, self._row_index, factor.values, lowest),
+                    width=factor.values.shape[1],
                     accumulates=accumulates,
                     segments=range(first_segment, first_segment + out.shape[0]),
                     table=table,

@@ -79,11 +79,11 @@ class GroupedExperts(nn.Module):
 
     def can_gather(self, x: Tensor, num_rows: int) -> bool:
         """Whether `forward` takes up to `num_rows` rows that are `Gathered` from x [T, H]."""
-        return self.precision is not None or self._can_fuse(x, num_rows)
+        return self._can_fuse(x, num_rows)
 
     def can_join(self, x: Tensor) -> bool:
         """Whether the GEMMs for tokens like x [T, H] can run beside their transfers."""
-        return self._can_fuse(x, 0) and runs_hopper_kernels(x.device)
+        return self.can_gather(x, 0) and runs_hopper_kernels(x.device)
 
     def has_user_hooks(self) -> bool:
         """Such a hook expects rows, where ours and FSDP2's attend only to the parameters."""
@@ -136,7 +136,7 @@ class GroupedExperts(nn.Module):
         """The output rows, and then the matrices that `passes_on` names."""
         is_scattered = loan is not None or Parts in (type(matrices.up), type(matrices.down))
         # Both paths build the same gradients and make the same transfers, so ranks need not agree.
-        fuses, reason = isinstance(got, Gathered) and casts is None, None
+        fuses, reason = isinstance(got, Gathered), None
         if not fuses and self.fused is not False:
             reason = self._unsupported_reason(got.tokens, len(got.tokens), is_scattered)
             if reason is not None and self.fused:

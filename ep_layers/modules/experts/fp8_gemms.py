@@ -1,16 +1,15 @@
 """One call's GEMMs in blockwise FP8, on Hopper's kernels or emulated.
 
-Rows and gradients normally arrive in FP8, behind stand-ins. Any others are cast here, to the same
-bits. Forward reads the weights' plain copy and backward the transposed one.
+Rows and gradients arrive in FP8, behind stand-ins. Tokens that are gathered, and rows that a hook
+has seen, are cast here to the same bits. Forward reads the weights' plain copy and backward the
+transposed one.
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep_layers import plan_transfers
 from ep_layers.backward import Gradients
 from ep_layers.choices import PRECISIONS
 from ep_layers.errors import InvalidInput
@@ -29,14 +28,10 @@ from ep_layers.modules.experts.matrices import Matrices, Parts, require_fit, sha
 from ep_layers.modules.experts.operands import Choices, Source
 from ep_layers.modules.experts.precision import check_precision, refusal
 from ep_layers.modules.experts.routed import Incoming
+from ep_layers.modules.experts.weight_casts import Projections
 from ep_layers.modules.experts.weight_grads import WeightGrads
 from ep_layers.plan import Dispatched
 from ep_layers.transport.fp8 import FP8_DTYPE, carried_by
-
-
-class Projections(NamedTuple):
-    up: Fp8Matrices
-    down: Fp8Matrices
 
 
 class Fp8Source(Source):
@@ -48,24 +43,25 @@ class Fp8Source(Source):
     def operands(self, own: Matrices, rows: Tensor, transposed: bool = False) -> Projections:  # type: ignore[override]
         """With a loan, this borrows its slots, and casts them too unless they are stored so."""
         num_own = self._num_segments if self.loan is None else shape_of(own.down)[0]
-        self._require_fit(own, rows, num_own)
+        if not self._has_checked:
+            self._require_fit(own, rows, num_own)
+            self._has_checked = True
         # Whether a cast runs may differ between a pass and its recompute.
         with selective_checkpoint.unseen():
             lent = None
             if self.loan is not None:
                 lent = self.loan.borrow(own)
                 self._require_fit(lent, rows, self._num_segments - num_own)
-            projections = []
-            for name in Projections._fields:
-                cast = functools.partial(self._cast, own, name, rows.dtype)
-                copy = self._casts.get(name, tensors_of(getattr(own, name)), cast, transposed)
-                if lent is not None:
-                    slots = self._cast(lent, name, rows.dtype, not transposed, transposed)
-                    copy = _joined(copy, slots[transposed])
+            cast = functools.partial(self._cast_both, own, rows.dtype)
+            copies = self._casts.get(tensors_of(own.up), tensors_of(own.down), cast, transposed)
+            if lent is not None:
+                slots = self._cast_both(lent, rows.dtype, not transposed, transposed)[transposed]
+                assert slots is not None
+                copies = Projections(*map(_joined, copies, slots))
+            for copy in copies:
                 if self._fuses and isinstance(copy.values, Stack):
                     copy.values.table()  # now, or its launches would part a dispatch from its GEMM
-                projections.append(copy)
-        return Projections(*projections)
+        return copies
 
     def _require_fit(self, matrices: Matrices, rows: Tensor, count: int) -> None:
         bias = matrices.up_bias is not None or matrices.down_bias is not None
@@ -80,6 +76,14 @@ class Fp8Source(Source):
             elif tensors_of(getattr(matrices, name))[0].dtype == torch.float32:
                 dtypes[name] = torch.float32
         require_fit(matrices, rows, count, self._units_per_width, dtypes)
+
+    def _cast_both(
+        self, matrices: Matrices, dtype: torch.dtype, plain: bool, transposed: bool
+    ) -> list[Projections | None]:
+        pairs = [
+            self._cast(matrices, name, dtype, plain, transposed) for name in Projections._fields
+        ]
+        return [up and down and Projections(up, down) for up, down in zip(*pairs, strict=True)]
 
     def _cast(
         self, matrices: Matrices, name: str, dtype: torch.dtype, plain: bool, transposed: bool
@@ -99,14 +103,10 @@ class Fp8Source(Source):
         return None, casts.cast_transposed(values)
 
 
-def _joined(own: Fp8Matrices, slots: Fp8Matrices | None) -> Fp8Matrices:
-    assert slots is not None and isinstance(slots.values, Tensor)
+def _joined(own: Fp8Matrices, slots: Fp8Matrices) -> Fp8Matrices:
+    assert isinstance(slots.values, Tensor)
     parts = own.values.tensors if isinstance(own.values, Stack) else [own.values]
     return Fp8Matrices(Stack([*parts, slots.values]), torch.cat([own.scales, slots.scales]))
-
-
-def _rows_of(got: Dispatched) -> Dispatched:
-    return got.rows if isinstance(got, Gathered) else got
 
 
 class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
@@ -115,29 +115,25 @@ class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
 
     def _unfused(self, got: Dispatched, width: int, choices: Choices) -> EmulatedSegments:
         assert isinstance(choices.activation, str)
-        return EmulatedSegments(_rows_of(got), width, choices.activation)
+        return EmulatedSegments(got, width, choices.activation)
 
-    def _fused(self, schedule: Schedule, activation: str) -> Fp8Segments:
-        return Fp8Segments(schedule, activation)
+    def _fused(self, got: Dispatched, schedule: Schedule, activation: str) -> Fp8Segments:
+        row_index = got.row_index if isinstance(got, Gathered) else None
+        return Fp8Segments(schedule, activation, row_index)
 
     def up(
         self, got: Dispatched, use: Projections, keep_pre: bool, join: Join | None = None
     ) -> tuple[Fp8Rows, Saved]:
-        got = _rows_of(got)
         self._arrives_cast = got.scales is not None
-        rows, weights = self._in_fp8(got.tokens, self._arrives_cast), self.source.pack(got.weights)
-        hidden, pre = self.segments.up(rows, use.up, weights, keep_pre, join)
-        return hidden, Saved(pre, got.weights, rows=rows.values, scales=rows.scales)
+        weights = got.row_weights if isinstance(got, Gathered) else got.weights
+        rows = self._in_fp8(got.tokens, self._arrives_cast)
+        hidden, pre = self.segments.up(rows, use.up, self.source.pack(weights), keep_pre, join)
+        return hidden, Saved(pre, weights, rows=rows.values, scales=rows.scales)
 
     def down(
         self, hidden: Fp8Rows, saved: Saved, use: Projections, join: Join | None = None
     ) -> Tensor:
         return self.segments.down(hidden, use.down, join)
-
-    def from_output(self, grad: Tensor) -> Tensor:
-        if self.connection is None:
-            return grad
-        return plan_transfers.combine_backward(self.connection, self.plan, grad)
 
     def backward(
         self,
@@ -175,6 +171,8 @@ class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
 
     def _in_fp8(self, rows: Tensor, is_stand_in: bool) -> Fp8Rows:
         """`is_stand_in` says that the tensor has no values of its own to fall back on."""
+        if self.connection is not None:
+            return kernels.cast_tokens(self.source.pack(rows))
         if (carried := carried_by(rows)) is None and is_stand_in:
             raise InvalidInput(
                 "a hook has replaced the FP8 experts' rows or their gradient, which have no values "

@@ -59,13 +59,12 @@ def run_experts(
         out = gemms.down(hidden, saved, use)
     del hidden, use
     if isinstance(got, Gathered):
-        gemms.counts = transport_plan(got.plan).transport.confirm(got)
-        out, gemms.resends = got.dispatcher.combine(out, got.plan), got.recomputes
+        if got.may_fail or choices.casts is None:  # the FP8 GEMMs have no use for the counts
+            gemms.counts = transport_plan(got.plan).transport.confirm(got)
+        out = got.dispatcher.combine(out, got.plan)
     if not tracked:
         return (out,)
-    if gemms.resends:
-        saved = saved.with_rows(got.tokens.detach())
-    elif redispatch is not None or not _needs_rows(matrices):
+    if redispatch is not None or not _needs_rows(matrices):
         saved = saved.with_rows(None)
     return _Fused.apply((gemms, redispatch, out, saved, matrices, passes_on), *inputs)
 
@@ -114,7 +113,7 @@ class _WideGemms(Gemms[Segments | EagerSegments]):
     def _unfused(self, got: Dispatched, width: int, choices: Choices) -> EagerSegments:
         return EagerSegments(got, width, choices.activation, choices.is_scattered)
 
-    def _fused(self, schedule: Schedule, activation: str) -> Segments:
+    def _fused(self, got: Dispatched, schedule: Schedule, activation: str) -> Segments:
         kernels = kernels_for(schedule.offsets.device, schedule.rows_per_expert)
         return Segments(kernels, schedule, activation)
 
@@ -123,7 +122,7 @@ class _WideGemms(Gemms[Segments | EagerSegments]):
     ) -> tuple[Tensor, Saved]:
         weights, row_index = got.weights, None
         if isinstance(got, Gathered):
-            weights, row_index = got.rows.weights, got.row_index
+            weights, row_index = got.row_weights, got.row_index
         segments, scales, thin = self.segments, self.source.pack(weights), None
         rows = Rows(self.source.pack(got.tokens), row_index)
         if use.up_a is not None and use.up_b is not None:
@@ -253,7 +252,6 @@ class _Fused(torch.autograd.Function):
                 "the experts' parameters or their input have changed dtype, device or shape since "
                 "the forward pass; run backward first"
             )
-        grad = gemms.from_output(grad)
         saved = Saved(*tensors[: len(Saved._fields)])
         matrices = outline.fill(tensors[len(saved) :])
         grads = WeightGrads(

@@ -1,8 +1,8 @@
-"""With one rank no token has to travel, so both transfers belong to the experts' autograd node.
+"""With one rank no token has to move, so the fused GEMMs gather their rows from x itself.
 
-The Dispatcher still checks and sorts the routes, and sums the results. The 16-bit GEMMs gather
-their rows from x itself: what is dispatched is each token's number, so that the rows which return
-are the index to gather by. For FP8 GEMMs the dispatch casts the tokens and gathers them.
+The Dispatcher still checks and sorts the routes, and sums the results. What it dispatches is each
+token's number, so that the rows it returns are the index to gather by. FP8 GEMMs gather from a cast
+of x, which is all that is left of their dispatch.
 """
 
 from collections.abc import Callable
@@ -25,18 +25,14 @@ T = TypeVar("T")
 class Gathered(Dispatched):
     """Here `tokens` is x [T, H], `weights` is topk_weights [T, K], and both are in autograd.
 
-    Experts return for it the tokens' sums [T, H]. Before they sum, they must `confirm` it with its
-    transport.
+    Row i is `tokens[row_index[i]]`. Experts return for it the tokens' sums [T, H]. Before they sum,
+    they must `confirm` it with its transport, unless they need no counts and it cannot fail.
     """
 
-    rows: Dispatched  # outside autograd
+    row_index: Tensor  # [N] int32
+    row_weights: Tensor  # [N]
     dispatcher: Dispatcher
-    recomputes: bool  # backward is to dispatch the tokens again, in place of keeping FP8 rows
-
-    @property
-    def row_index(self) -> Tensor:
-        """Unless the rows are FP8, row i is `tokens[row_index[i]]`."""
-        return self.rows.tokens.view(-1).view(torch.int32)
+    may_fail: bool  # an id may be out of range
 
 
 def only_copies(dispatcher: Dispatcher) -> bool:
@@ -52,19 +48,19 @@ def sort_routes(
     x: Tensor,
     topk_idx: Tensor,
     topk_weights: Tensor,
-    recomputes: bool,
+    may_fail: bool,
 ) -> Gathered:
     """In place of a dispatch."""
-    reader = Reader.CONFIRMED_EXPERTS if site.encoding else Reader.GATHERING_EXPERTS
-    site = CallSite(site.caller, site.options, reader, site.encoding)
+    site = CallSite(site.caller, site.options, Reader.GATHERING_EXPERTS)
     with torch.no_grad():
         got = dispatch_from(site, dispatcher, x, topk_idx, topk_weights)
     return build(
         Gathered,
         **vars(got) | {"tokens": x, "weights": topk_weights},
-        rows=got,
+        row_index=got.tokens.view(-1).view(torch.int32),
+        row_weights=got.weights,
         dispatcher=dispatcher,
-        recomputes=recomputes and bool(site.encoding),
+        may_fail=may_fail,
     )
 
 

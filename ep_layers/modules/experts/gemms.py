@@ -70,16 +70,21 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
             expected = min(num_rows, got.plan.num_tokens * got.plan.top_k)
         per_expert = expected / shape_of(matrices.down)[0]
         offsets = got.offsets.contiguous()
-        counter = offsets.new_zeros(1) if join is None else join.counter()
+        if join is not None:
+            counter = join.counter()
+        elif self.connection is not None:
+            counter = self.connection.constants.zero(offsets)
+        else:
+            counter = offsets.new_zeros(1)
         schedule = Schedule(offsets, counter, num_rows, per_expert, choices.num_sms)
         assert isinstance(choices.activation, str)
-        self.segments = self._fused(schedule, choices.activation)
+        self.segments = self._fused(got, schedule, choices.activation)
 
     @abc.abstractmethod
     def _unfused(self, got: Dispatched, width: int, choices: Choices) -> SegmentsT: ...
 
     @abc.abstractmethod
-    def _fused(self, schedule: Schedule, activation: str) -> SegmentsT: ...
+    def _fused(self, got: Dispatched, schedule: Schedule, activation: str) -> SegmentsT: ...
 
     @abc.abstractmethod
     def up(
@@ -101,10 +106,6 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
         grads: WeightGrads,
     ) -> Gradients:
         """The gradients of the rows and the route weights. The others go to `grads`."""
-
-    def from_output(self, grad: Tensor) -> Tensor:
-        """The gradient of the node's output, as `backward` takes it in `Incoming`."""
-        return grad
 
     def fail(self, error: RuntimeError) -> None:
         """Let the next transfer tell all ranks, if there was no memory. Any other is raised."""

@@ -38,6 +38,8 @@ class Operands(NamedTuple):
 class Source:
     """Gives each pass of one call its operands."""
 
+    _has_checked = False  # backward is given tensors of the same layouts, or raises
+
     def __init__(self, num_segments: int, choices: Choices, loan: Loan | None) -> None:
         activation = choices.activation
         self._units_per_width = 1 + is_gated(activation) if isinstance(activation, str) else None
@@ -48,7 +50,9 @@ class Source:
         """With a loan, this borrows its slots. Only the small fields are copied to join them."""
         pack, fields = self.pack, list(own[: len(Operands._fields)])
         num_own = self._num_segments if self.loan is None else shape_of(own.down)[0]
-        require_fit(own, rows, num_own, self._units_per_width)
+        if not self._has_checked:
+            require_fit(own, rows, num_own, self._units_per_width)
+            self._has_checked = True
         if self.loan is not None:
             slots = self.loan.borrow(own)
             require_fit(slots, rows, self._num_segments - num_own, self._units_per_width)

@@ -8,18 +8,24 @@ has promised not to change the weights. What can be seen of a broken promise is 
 
 import weakref
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ep_layers import _torch_internals as internals
 from ep_layers.kernels.experts.fp8 import Fp8Matrices
+from ep_layers.modules.experts.weight_samples import sample_of
 from ep_layers.transport.peer.inflight import current_stream
 
-# Makes one projection's plain copy, its transposed one, or both.
-Cast = Callable[[bool, bool], tuple[Fp8Matrices | None, Fp8Matrices | None]]
 
-_SAMPLE = 1024  # the elements that stand for a projection
+class Projections(NamedTuple):
+    up: Fp8Matrices
+    down: Fp8Matrices
+
+
+# Makes the plain copies, the transposed ones, or both.
+Cast = Callable[[bool, bool], Sequence[Projections | None]]
 
 
 def _is_capturing() -> bool:
@@ -33,37 +39,35 @@ def _identity(tensors: Sequence[Tensor]) -> list[object]:
     ]
 
 
-def _sample(weight: Tensor) -> Tensor:
-    """Bytes from every matrix's first row, so that a NaN equals itself."""
-    rows = weight[..., 0, : -(-_SAMPLE * weight.shape[-2:].numel() // weight.numel())]
-    return rows.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-
-
 class _Copies:
-    """One projection's. It holds the weights, so that no others can come to have their address."""
+    """It holds the weights, so that no others can come to have their address."""
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self.weights, self.identity = list(weights), _identity(weights)
-        self.sample = _sample(weights[0])
-        self._made: dict[bool, tuple[Fp8Matrices, torch.cuda.Stream | None, torch.Event | None]]
+    def __init__(self, up: Sequence[Tensor], down: Sequence[Tensor]) -> None:
+        self._weights = [weight.detach() for weight in (*up, *down)]
+        self.identity = _identity(self._weights)
+        # A graph's passes have not run by the time that anyone asks.
+        self.sample = None if _is_capturing() else sample_of(self._weights[0], self._weights[-1])
+        self._made: dict[bool, tuple[Projections, torch.cuda.Stream | None, torch.Event | None]]
         self._made = {}
 
-    def get(self, cast: Cast, transposed: bool, has_backward: bool) -> Fp8Matrices:
-        device = self.sample.device
+    def get(self, cast: Cast, transposed: bool, has_backward: bool) -> Projections:
+        device, is_reused = self._weights[0].device, transposed in self._made
         now = current_stream(device) if device.type == "cuda" else None
-        if transposed not in self._made:
+        if not is_reused:
             pair = cast(not transposed, transposed or (has_backward and True not in self._made))
             done = None if now is None else now.record_event()
-            for orientation, copy in zip((False, True), pair, strict=True):
-                if copy is not None:
-                    self._made[orientation] = copy, now, done
-        copy, stream, done = self._made[transposed]
+            for orientation, made in zip((False, True), pair, strict=True):
+                if made is not None:
+                    self._made[orientation] = made, now, done
+        copies, stream, done = self._made[transposed]
         if now is not None and now is not stream:
             now.wait_event(done)  # type: ignore[arg-type]
-            for part in copy:
+            for part in *copies.up, *copies.down:
                 if isinstance(part, Tensor):
                     part.record_stream(now)
-        return copy
+        if is_reused and not transposed and self.sample is not None:
+            self.sample.compare()
+        return copies
 
 
 class WeightCasts:
@@ -72,7 +76,8 @@ class WeightCasts:
     def __init__(self, owner: nn.Module) -> None:
         self._owner = weakref.ref(owner)
         self._opened: list[bool] = []  # for each `open`, whether a graph was being captured
-        self._copies: dict[str, _Copies] = {}
+        self._copies: _Copies | None = None
+        self._was_stale = False
 
     @property
     def is_sharded(self) -> bool:
@@ -87,25 +92,27 @@ class WeightCasts:
     def open(self) -> None:
         self._opened.append(_is_capturing())
 
-    def close(self) -> list[Tensor]:
+    def close(self) -> bool:
         """Returns as `drop` does, if this was the outermost."""
         self._opened.pop()
-        return [] if self._opened else self.drop()
+        return not self._opened and self.drop()
 
-    def drop(self) -> list[Tensor]:
-        """Returns flags, on the weights' device, that are set if a copy had gone stale unseen."""
-        held, self._copies = self._copies.values(), {}
-        return [
-            (_sample(each.weights[0]) != each.sample).any()
-            for each in held
-            if not _is_capturing() and _identity(each.weights) == each.identity
-        ]
+    def drop(self) -> bool:
+        """Whether a forward pass has read copies that had gone stale unseen.
 
-    def copies_of(self, name: str, weights: Sequence[Tensor]) -> _Copies:
-        copies = self._copies.get(name)
-        if copies is None or copies.identity != _identity(weights):
-            copies = self._copies[name] = _Copies([weight.detach() for weight in weights])
-        return copies
+        It waits for the GPU to begin the last such pass.
+        """
+        held, was_stale = self._copies, self._was_stale
+        self._copies, self._was_stale = None, False
+        if held is None or held.sample is None or _is_capturing():
+            return was_stale
+        return held.sample.has_differed() or was_stale
+
+    def copies_of(self, up: Sequence[Tensor], down: Sequence[Tensor]) -> _Copies:
+        if self._copies is None or self._copies.identity != _identity([*up, *down]):
+            self._was_stale = self.drop()
+            self._copies = _Copies(up, down)
+        return self._copies
 
 
 _by_owner: weakref.WeakKeyDictionary[nn.Module, WeightCasts] = weakref.WeakKeyDictionary()
@@ -124,19 +131,19 @@ class CallCasts:
     def __init__(self, kept: WeightCasts | None, num_chunks: int) -> None:
         self._kept, self._has_backward = kept, torch.is_grad_enabled()
         self._num_readers = 1 if kept is None or kept.is_sharded else num_chunks
-        self._shared: dict[tuple[str, bool], tuple[Fp8Matrices, int, int]] = {}
+        self._shared: dict[bool, tuple[Projections, int, int]] = {}
 
     def get(
-        self, name: str, weights: Sequence[Tensor], cast: Cast, transposed: bool
-    ) -> Fp8Matrices:
-        """The copy of a projection whose tensors are `weights`."""
+        self, up: Sequence[Tensor], down: Sequence[Tensor], cast: Cast, transposed: bool
+    ) -> Projections:
+        """The copies of the projections that have these tensors."""
         if self._kept is not None and self._kept.is_open:
-            return self._kept.copies_of(name, weights).get(cast, transposed, self._has_backward)
+            return self._kept.copies_of(up, down).get(cast, transposed, self._has_backward)
         this_pass = internals.backward_pass_id()
-        copy, readers, its_pass = self._shared.pop((name, transposed), (None, 0, None))
-        if copy is None or its_pass != this_pass:
-            copy, readers = cast(not transposed, transposed)[transposed], self._num_readers
-        assert copy is not None
+        copies, readers, its_pass = self._shared.pop(transposed, (None, 0, None))
+        if copies is None or its_pass != this_pass:
+            copies, readers = cast(not transposed, transposed)[transposed], self._num_readers
+        assert copies is not None
         if readers > 1:
-            self._shared[name, transposed] = copy, readers - 1, this_pass
-        return copy
+            self._shared[transposed] = copies, readers - 1, this_pass
+        return copies

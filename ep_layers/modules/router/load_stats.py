@@ -59,7 +59,8 @@ class LoadStats:
         if not in_recompute():
             with unseen():
                 for load in loads:
-                    self.counters(load.device).rows[: len(load)].add_(load)
+                    rows, count = self.counters(load.device).rows, load.shape[0]
+                    (rows if rows.shape[0] == count else rows[:count]).add_(load)
 
     def loads_for_bias(self, device: torch.device) -> Tensor:
         """The loads [E] since the expert bias was updated. Whoever updates it zeroes them."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ep_layers import _torch_internals as internals
 from ep_layers.errors import InvalidInput
 from ep_layers.modules import layer_checks
 from ep_layers.modules.layer_checks import LayerInputs
@@ -204,6 +205,11 @@ def route_call(
         weights = weights.reshape(ids.shape)
         batch.count(ids)
     return ids if config.capacity_factor is None else batch.drop(ids, weights), weights
+
+
+def is_stock(router: nn.Module) -> bool:
+    """Whether its routes are the built-in router's own, and so are all in range."""
+    return type(router) is Router and not internals.all_forward_hooks(router)
 
 
 def router_matrix(router: nn.Module) -> Tensor | None:

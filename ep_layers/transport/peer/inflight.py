@@ -101,6 +101,10 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if _usable_address(tensor) else _copy(tensor)
 
 
+def is_packed(tensor: torch.Tensor) -> bool:
+    return bool(_usable_address(tensor))
+
+
 def _usable_address(tensor: torch.Tensor) -> int:
     # Its memory may not even hold its values: a functional collective's result, or a zero gradient.
     if type(tensor) not in _PLAIN or tensor.is_neg() or not tensor.is_contiguous():

@@ -57,7 +57,7 @@ class NormalTransport(MappedTransport):
     ) -> Callable[[], Dispatched]:
         launch = self._prepared.get(request) or self._prepare(request, self._window_size(request))
         if request.options.max_recv_rows is None:
-            if request.reader >= Reader.CONFIRMED_EXPERTS and inputs is not None:
+            if request.reader == Reader.GATHERING_EXPERTS and inputs is not None:
                 return self._dispatch_ahead(request, launch, inputs)
             return self._dispatch_and_wait(request, launch, inputs, blocking)
         size, num_rows = launch.window_size, request.header.max_recv_rows

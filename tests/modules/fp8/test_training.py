@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import ep_layers as ep
 from ep_layers.choices import ACTIVATIONS
 from ep_layers.modules.experts import fp8_gemms, gather, kernel_choice
+from ep_layers.transport.peer.channel import Channel
 from tests.backends import NO_GROUP, on, on_ranks, skip_unless_gpu_has
 from tests.modules.cases import Scaling, poison, saving
 from tests.modules.fp8.runs import FP8, Run, assert_same, no_fallback
@@ -88,31 +89,48 @@ def test_every_way_through_a_call_gives_the_same_bits(env):
         assert_same(run.step(torch.compile(layer, fullgraph=True, backend="aot_eager")), expected)
 
 
-@on_ranks(NO_GROUP, "cpu peer")
-def test_alone_the_experts_node_makes_the_transfers_and_gives_the_same_bits(env):
-    def node_and_rows(x, ids):
+@on("peer")
+@on_ranks(NO_GROUP)
+def test_alone_the_gemms_gather_cast_tokens_and_give_the_same_bits(env):
+    skip_unless_gpu_has("block-scaled FP8 GEMM")
+
+    def keeping_tokens(x, ids):
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
             y = layer(x, ids)
-        assert any(t.dtype == torch.float8_e4m3fn for t in kept) != layer.recompute_dispatch
-        assert layer.num_chunks > 1 or y.grad_fn.name() == "_FusedBackward"
+        assert sum(len(t) for t in kept if t.dtype == torch.float8_e4m3fn) == len(x)
         return y
 
     low_latency = {"mode": "low_latency", "max_tokens_per_rank": 150}
-    for options in {}, STATIC, low_latency, {"num_chunks": 2}:
+    for options in {}, STATIC, low_latency, {"num_chunks": 2, "recompute_dispatch": True}:
         run = Run(env, options)
         layer = run.layer
         with mock.patch.object(gather, "only_copies", return_value=False):
             expected = run.step()
-        for layer.recompute_dispatch in False, True:
-            for call in (
-                node_and_rows,
-                functools.partial(staged, layer),
-                functools.partial(checkpointed, layer, use_reentrant=False),
-            ):
-                poison(env.device)
-                with no_fallback(env.device):
-                    assert_same(run.step(call), expected)
+        for call in (
+            keeping_tokens,
+            functools.partial(staged, layer),
+            functools.partial(checkpointed, layer, use_reentrant=False),
+        ):
+            poison(env.device)
+            with no_fallback(env.device):
+                assert_same(run.step(call), expected)
+
+
+@on("peer")
+@on_ranks(NO_GROUP)
+def test_alone_only_routes_that_may_be_bad_are_waited_for(env):
+    skip_unless_gpu_has("block-scaled FP8 GEMM")
+    run = Run(env, tokens=(20,))
+    layer, x = run.layer, run.device_inputs()[0]
+    expected = layer(x, layer.router(x).topk_idx)
+    with mock.patch.object(Channel, "wait_for_report", side_effect=AssertionError("it waits")):
+        y = layer(x)
+        y.sum().backward()
+    assert torch.equal(y, expected)
+    layer.router.register_forward_hook(lambda _, __, r: r._replace(topk_idx=r.topk_idx + 99))
+    with pytest.raises(ep.InvalidInput, match="to expert"):
+        layer(x)
 
 
 @on_ranks(2, "cpu peer")

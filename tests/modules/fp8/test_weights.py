@@ -56,12 +56,24 @@ def test_no_pass_reads_a_stale_copy(env, dtype):
         for change in seen:
             change(weight)
             assert torch.equal(run.step()["y"], y := -y)
-    for afterwards in lambda _: None, fused_step:
+
+    def cast_again(weight):
+        for _ in range(2):
+            in_place(weight)
+            run.step()
+
+    for afterwards in lambda _: None, fused_step, cast_again:
         with pytest.raises(ep.InvalidInput, match="changed inside"), ep.reuse_weight_casts(layer):
             run.step()
             through_data(weight)
+            run.step()
             afterwards(weight)
         assert torch.equal(run.step()["y"], y := -y)
+    with ep.reuse_weight_casts(layer):  # no pass has read a stale copy
+        for _ in range(2):
+            run.step()
+        through_data(weight)
+    assert torch.equal(run.step()["y"], -y)
 
 
 @on_ranks(NO_GROUP, "cpu peer")
