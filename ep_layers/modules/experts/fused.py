@@ -14,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_layers import autograd
+from ep_layers import plan_transfers
+from ep_layers.backward import Gradients, first_derivative_only
 from ep_layers.errors import InvalidInput
-from ep_layers.kernels.experts.problem import Thin
+from ep_layers.kernels.experts.problem import Schedule, Thin
 from ep_layers.kernels.experts.segments import Rows, Segments
 from ep_layers.kernels.join import Join
 from ep_layers.modules.experts.eager import EagerSegments, Redispatch
@@ -58,7 +59,8 @@ def run_experts(
         out = gemms.down(hidden, saved, use)
     del hidden, use
     if isinstance(got, Gathered):
-        gemms.counts = transport_plan(got.plan).transport.confirm(got)
+        if got.may_fail or choices.casts is None:  # the FP8 GEMMs have no use for the counts
+            gemms.counts = transport_plan(got.plan).transport.confirm(got)
         out = got.dispatcher.combine(out, got.plan)
     if not tracked:
         return (out,)
@@ -111,19 +113,9 @@ class _WideGemms(Gemms[Segments | EagerSegments]):
     def _unfused(self, got: Dispatched, width: int, choices: Choices) -> EagerSegments:
         return EagerSegments(got, width, choices.activation, choices.is_scattered)
 
-    def _fused(
-        self,
-        offsets: Tensor,
-        num_rows: int,
-        rows_per_expert: float,
-        choices: Choices,
-        counter: Tensor | None,
-    ) -> Segments:
-        activation, kernels = choices.activation, kernels_for(offsets.device, rows_per_expert)
-        assert isinstance(activation, str)
-        return Segments(
-            kernels, offsets, num_rows, rows_per_expert, choices.num_sms, activation, counter
-        )
+    def _fused(self, got: Dispatched, schedule: Schedule, activation: str) -> Segments:
+        kernels = kernels_for(schedule.offsets.device, schedule.rows_per_expert)
+        return Segments(kernels, schedule, activation)
 
     def up(
         self, got: Dispatched, use: Operands, keep_pre: bool, join: Join | None = None
@@ -154,7 +146,7 @@ class _WideGemms(Gemms[Segments | EagerSegments]):
         matrices: Matrices,
         needs: dict[str, bool],
         grads: WeightGrads,
-    ) -> autograd.Gradients:
+    ) -> Gradients:
         segments, pack, grad_thin = self.segments, self.source.pack, None
         use = self.source.operands(matrices, incoming.grad)
         with incoming.rows_gradient() as (grad_out, join):
@@ -162,7 +154,7 @@ class _WideGemms(Gemms[Segments | EagerSegments]):
         hook = incoming.start_rows()
         if use.up_a is not None and use.up_b is not None:
             grad_thin = Thin(segments.up_backward(grad_pre, use.up_b), use.up_a)
-        by_row: autograd.Gradients = (
+        by_row: Gradients = (
             segments.up_backward(grad_pre, use.up, grad_thin) if needs["rows"] else None,
             grad_weights,
         )
@@ -247,7 +239,7 @@ class _Fused(torch.autograd.Function):
         return out, *[getattr(matrices, name).detach() for name in ctx.passes_on]
 
     @staticmethod
-    @autograd.first_derivative_only
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor, *totals: Tensor) -> tuple[Tensor | None, ...]:
         gemms: Gemms[Any] = ctx.gemms
         outline: Outline = ctx.outline
@@ -274,9 +266,9 @@ class _Fused(torch.autograd.Function):
         redispatch = ctx.redispatch
         if gemms.resends:
             assert saved.rows is not None
-            redispatch = functools.partial(autograd.redispatch, saved.rows, gemms.plan)
+            redispatch = functools.partial(plan_transfers.redispatch, saved.rows, gemms.plan)
         incoming = Incoming(grad, gemms.plan, gemms.combines_on, redispatch)
-        by_row: autograd.Gradients = None, None
+        by_row: Gradients = None, None
         try:
             by_row = gemms.backward(incoming, saved, matrices, needs, grads)
         except RuntimeError as error:

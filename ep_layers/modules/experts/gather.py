@@ -1,7 +1,8 @@
 """With one rank no token has to move, so the fused GEMMs gather their rows from x itself.
 
 The Dispatcher still checks and sorts the routes, and sums the results. What it dispatches is each
-token's number, so that the rows it returns are the index to gather by.
+token's number, so that the rows it returns are the index to gather by. FP8 GEMMs gather from a cast
+of x, which is all that is left of their dispatch.
 """
 
 from collections.abc import Callable
@@ -25,12 +26,13 @@ class Gathered(Dispatched):
     """Here `tokens` is x [T, H], `weights` is topk_weights [T, K], and both are in autograd.
 
     Row i is `tokens[row_index[i]]`. Experts return for it the tokens' sums [T, H]. Before they sum,
-    they must `confirm` it with its transport.
+    they must `confirm` it with its transport, unless they need no counts and it cannot fail.
     """
 
     row_index: Tensor  # [N] int32
     row_weights: Tensor  # [N]
     dispatcher: Dispatcher
+    may_fail: bool  # an id may be out of range
 
 
 def only_copies(dispatcher: Dispatcher) -> bool:
@@ -41,7 +43,12 @@ def only_copies(dispatcher: Dispatcher) -> bool:
 
 
 def sort_routes(
-    site: CallSite, dispatcher: Dispatcher, x: Tensor, topk_idx: Tensor, topk_weights: Tensor
+    site: CallSite,
+    dispatcher: Dispatcher,
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    may_fail: bool,
 ) -> Gathered:
     """In place of a dispatch."""
     site = CallSite(site.caller, site.options, Reader.GATHERING_EXPERTS)
@@ -53,6 +60,7 @@ def sort_routes(
         row_index=got.tokens.view(-1).view(torch.int32),
         row_weights=got.weights,
         dispatcher=dispatcher,
+        may_fail=may_fail,
     )
 
 

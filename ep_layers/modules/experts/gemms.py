@@ -6,9 +6,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ep_layers import autograd
+from ep_layers import plan_transfers
+from ep_layers.backward import Gradients, Returnable
 from ep_layers.dispatcher import connection_of
-from ep_layers.kernels.experts.problem import MAX_ROWS
+from ep_layers.kernels.experts.problem import MAX_ROWS, Schedule
 from ep_layers.kernels.join import Join
 from ep_layers.modules.experts.eager import transport_of
 from ep_layers.modules.experts.gather import Gathered
@@ -59,7 +60,7 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
         self.overlap = None
         # An eager GEMM may fail for lack of memory, which is best found before the transfer. But a
         # loan's transfers follow that one, on all ranks alike.
-        if isinstance(got, autograd.Returnable) and (fuses or source.loan is not None):
+        if isinstance(got, Returnable) and (fuses or source.loan is not None):
             self.overlap = got.overlap_backward
         if not fuses:
             self.segments = self._unfused(got, tensors_of(matrices.down)[0].shape[-1], choices)
@@ -68,22 +69,22 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
             # N is then only a bound. A rank receives about as many rows as it sends.
             expected = min(num_rows, got.plan.num_tokens * got.plan.top_k)
         per_expert = expected / shape_of(matrices.down)[0]
-        counter = None if join is None else join.counter()
         offsets = got.offsets.contiguous()
-        self.segments = self._fused(offsets, num_rows, per_expert, choices, counter)
+        if join is not None:
+            counter = join.counter()
+        elif self.connection is not None:
+            counter = self.connection.constants.zero(offsets)
+        else:
+            counter = offsets.new_zeros(1)
+        schedule = Schedule(offsets, counter, num_rows, per_expert, choices.num_sms)
+        assert isinstance(choices.activation, str)
+        self.segments = self._fused(got, schedule, choices.activation)
 
     @abc.abstractmethod
     def _unfused(self, got: Dispatched, width: int, choices: Choices) -> SegmentsT: ...
 
     @abc.abstractmethod
-    def _fused(
-        self,
-        offsets: Tensor,
-        num_rows: int,
-        rows_per_expert: float,
-        choices: Choices,
-        counter: Tensor | None,
-    ) -> SegmentsT: ...
+    def _fused(self, got: Dispatched, schedule: Schedule, activation: str) -> SegmentsT: ...
 
     @abc.abstractmethod
     def up(
@@ -103,7 +104,7 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
         matrices: Matrices,
         needs: dict[str, bool],
         grads: WeightGrads,
-    ) -> autograd.Gradients:
+    ) -> Gradients:
         """The gradients of the rows and the route weights. The others go to `grads`."""
 
     def fail(self, error: RuntimeError) -> None:
@@ -112,10 +113,10 @@ class Gemms(abc.ABC, Generic[SegmentsT]):
             raise error
         self.transport.fail_next(error)
 
-    def _for_inputs(self, by_row: autograd.Gradients) -> autograd.Gradients:
+    def _for_inputs(self, by_row: Gradients) -> Gradients:
         """The gradients of the rows and their weights, as those of the node's first two inputs."""
         if self.connection is not None and any(grad is not None for grad in by_row):
-            return autograd.dispatch_backward(self.connection, self.plan, *by_row)
+            return plan_transfers.dispatch_backward(self.connection, self.plan, *by_row)
         if torch.is_anomaly_enabled():
             for grad in by_row:
                 if grad is not None:
