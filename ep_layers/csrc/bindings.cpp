@@ -1,10 +1,5 @@
-// The extension takes addresses, sizes and streams, and includes no PyTorch header. Python checks
-// every tensor before the call. Structs arrive as the named tuples of kernels/launch_args.py, since
-// tuples cost the host least. _C.pyi describes the module to type checkers.
-#include "network/bindings.h"
-
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+// The module itself, and the bindings of the transfers.
+#include "bindings.h"
 
 #include <algorithm>
 #include <chrono>
@@ -13,46 +8,17 @@
 #include <tuple>
 
 #include "deep_ep/routes.h"
-#include "experts/cast.h"
-#include "experts/gemm.h"
-#include "forwarding/planning.h"
 #include "launcher.h"
 #include "mapping.h"
 
 namespace py = pybind11;
 
-// pybind11 reads a tuple as any sequence, and for a named tuple that is a method call for each
-// field, which would triple the cost of passing a launch's arguments.
-namespace pybind11::detail {
-
-template <typename First, typename... Rest>
-class type_caster<std::tuple<First, Rest...>> : public tuple_caster<std::tuple, First, Rest...> {
- public:
-  bool load(handle source, bool convert) {
-    PyObject* fields = source.ptr();
-    if (!PyTuple_Check(fields) || PyTuple_GET_SIZE(fields) != 1 + sizeof...(Rest)) return false;
-    PyObject** field = &PyTuple_GET_ITEM(fields, 0);
-    return std::apply([&](auto&... casters) { return (casters.load(*field++, convert) && ...); },
-                      this->subcasters);
-  }
-};
-
-}  // namespace pybind11::detail
-
 namespace ep {
 namespace {
-
-using Address = uintptr_t;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 static_assert(sizeof(Board) == 8 * 8 && sizeof(Opening) == 76 * 8,
               "forwarding/watch.py reads them");
 static_assert(sizeof(Counters) == 5 * sizeof(int64_t), "transport/stats.py names its words");
-
-template <typename T>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 // A plan is two int32 tensors: `state`, sized by this rank's tokens, and `lists`, by its rows.
 int64_t state_words(int64_t num_routes, int num_local_experts) {
@@ -83,14 +49,6 @@ using GatherFields = std::tuple<LedgerFields, Address, Address, int, int, AreaFi
 using CloseFields =
     std::tuple<PlanFields, LedgerFields, int64_t, int64_t, OutputFields, Address, Address>;
 using WeightGradFields = std::tuple<PlanFields, int, int, Address, Address, Address, Address>;
-using GemmFields =
-    std::tuple<Address, Address, Address, Address, Address, Address, int, int, int, int, int,
-               Address, Address, Address, Address, Address, bool, int, bool, int, Address, Address,
-               Address, int, Address, Address, int, float, int>;
-using Fp8Fields = std::tuple<Address, Address, Address, Address, Address, Address, Address, int>;
-using CastFields = std::tuple<Address, Address, Address, Address, Address, Address, int, int, int>;
-using TokenCastFields = std::tuple<Address, Address, Address, int64_t>;
-using SampleFields = std::tuple<Address, int64_t, Address, int64_t, Address, Address>;
 using LentPartFields = std::tuple<Address, Address, Address, int64_t, int64_t, int>;
 using LendingFields =
     std::tuple<bool, Address, int, int, Address, std::vector<LentPartFields>, int>;
@@ -277,87 +235,6 @@ void combine_weight_grad(Launcher& launcher, const WeightGradFields& fields, Add
                                 at<float>(weights), at<float>(dots)});
 }
 
-experts::Problem problem_of(const GemmFields& fields) {
-  const auto& [a, row_index, b, out, offsets, counter, num_experts, num_rows, a_columns, width,
-               activation, pre, grad_pre, bias, weights, shares, accumulates, longest, is_wide,
-               first_segment, table, thin_a, thin_b, rank, landed, finished, num_yielding,
-               yields_from, max_delay_ns] = fields;
-  return {at<void>(a),
-          at<int>(row_index),
-          at<void>(b),
-          at<void>(out),
-          at<int>(offsets),
-          at<uint32_t>(counter),
-          num_experts,
-          num_rows,
-          a_columns,
-          width,
-          static_cast<experts::Activation>(activation),
-          at<void>(pre),
-          at<void>(grad_pre),
-          at<void>(bias),
-          at<float>(weights),
-          at<float>(shares),
-          accumulates,
-          longest,
-          is_wide,
-          first_segment,
-          at<int64_t>(table),
-          at<void>(thin_a),
-          at<void>(thin_b),
-          rank,
-          at<uint32_t>(landed),
-          at<uint32_t>(finished),
-          num_yielding,
-          yields_from,
-          max_delay_ns};
-}
-
-experts::Fp8Operands fp8_operands_of(const Fp8Fields& fields) {
-  const auto& [a_scales, b_scales, out_scales, hidden, hidden_scales, grad_pre, grad_pre_scales,
-               part_width] = fields;
-  return {at<float>(a_scales),
-          at<float>(b_scales),
-          at<float>(out_scales),
-          {at<void>(hidden), at<float>(hidden_scales)},
-          {at<void>(grad_pre), at<float>(grad_pre_scales)},
-          part_width};
-}
-
-void launch_gemm(int gemm, bool is_half, const GemmFields& problem, int num_sms, int cluster_size,
-                 int device, Address stream) {
-  experts::launch_gemm(static_cast<experts::Gemm>(gemm), is_half, problem_of(problem), num_sms,
-                       cluster_size, device, stream);
-}
-
-void launch_fp8_gemm(int gemm, const GemmFields& problem, const Fp8Fields& fp8, int num_sms,
-                     int cluster_size, int device, Address stream) {
-  experts::launch_fp8_gemm(static_cast<experts::Gemm>(gemm), problem_of(problem),
-                           fp8_operands_of(fp8), num_sms, cluster_size, device, stream);
-}
-
-void cast_matrices(const CastFields& fields, int device, Address stream) {
-  const auto& [source, table, values, scales, transposed_values, transposed_scales, num_experts,
-               rows, columns] = fields;
-  experts::launch_cast(
-      {at<void>(source), at<int64_t>(table), at<void>(values), at<float>(scales),
-       at<void>(transposed_values), at<float>(transposed_scales), num_experts, rows, columns},
-      device, stream);
-}
-
-void cast_tokens(const TokenCastFields& fields, int device, Address stream) {
-  const auto& [source, values, scales, num_blocks] = fields;
-  experts::launch_token_cast({at<void>(source), at<void>(values), at<float>(scales), num_blocks},
-                             device, stream);
-}
-
-void sample_weights(const SampleFields& fields, int device, Address stream) {
-  const auto& [up, up_words, down, down_words, sample, has_changed] = fields;
-  experts::launch_sample({at<uint32_t>(up), up_words, at<uint32_t>(down), down_words,
-                          at<uint32_t>(sample), at<int>(has_changed)},
-                         device, stream);
-}
-
 void find_origins(const PlanFields& plan, bool low_latency, int num_ranks, int rank,
                   Address origins, int device, Address stream) {
   deep_ep::launch(
@@ -480,14 +357,9 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("launch_count", ep::launch_count);
   m.def("add_clock", ep::add_clock, ep::WithoutGil());
-  m.def("load_gemms", ep::experts::load_gemms, ep::WithoutGil());
-  m.def("launch_gemm", ep::launch_gemm, ep::WithoutGil());
-  m.def("launch_fp8_gemm", ep::launch_fp8_gemm, ep::WithoutGil());
-  m.def("cast_matrices", ep::cast_matrices, ep::WithoutGil());
-  m.def("cast_tokens", ep::cast_tokens, ep::WithoutGil());
-  m.def("sample_weights", ep::sample_weights, ep::WithoutGil());
   m.def("find_origins", ep::find_origins, ep::WithoutGil());
   ep::deep_ep::bind(m);
+  ep::experts::bind(m);
   ep::forwarding::bind(m);
   ep::network::bind(m);
   ep::bind_mapping(m);

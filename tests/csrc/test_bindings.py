@@ -19,7 +19,7 @@ def _built(name):
 
 
 def test_the_named_tuples_have_the_fields_that_the_bindings_unpack():
-    source = (PACKAGE / "csrc/bindings.cpp").read_text()
+    source = "".join(path.read_text() for path in PACKAGE.glob("csrc/**/bindings.cpp"))
     found = re.findall(r"const (\w+)Fields& fields[^{]*{\s*const auto&? \[(.*?)\]", source, re.S)
     unpacked = {name: tuple(re.findall(r"\w+", fields)) for name, fields in found}
     assert unpacked == {

@@ -1,5 +1,5 @@
 // Each function takes the fields of its struct in routes.h, and then a device and a stream.
-#include <pybind11/pybind11.h>
+#include "../bindings.h"
 
 #include <tuple>
 
@@ -8,15 +8,9 @@
 namespace ep::deep_ep {
 namespace {
 
-using Address = uintptr_t;
 using SizesTuple = std::tuple<int, int, int, int, int, int, int>;
 using IdsTuple = std::tuple<Address, bool>;
 using ScalesTuple = std::tuple<Address, int64_t, int64_t>;
-
-template <typename T>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 Sizes sizes_of(const SizesTuple& sizes) {
   return std::apply([](auto... size) { return Sizes{size...}; }, sizes);

@@ -6,10 +6,6 @@
 
 #include "../common/layout.cuh"
 
-namespace pybind11 {
-class module_;
-}
-
 namespace ep::deep_ep {
 
 // [rows, K] expert ids, of either width.
@@ -87,7 +83,5 @@ void launch(const UnpackArgs& args, int device, uintptr_t stream);
 void launch(const SumArgs& args, int device, uintptr_t stream);
 void launch(const EndsArgs& args, int device, uintptr_t stream);
 void launch(const OriginsArgs& args, int device, uintptr_t stream);
-
-void bind(pybind11::module_& module);
 
 }  // namespace ep::deep_ep

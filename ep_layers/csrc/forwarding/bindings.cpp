@@ -1,5 +1,5 @@
 // A Planner keeps a Group, and its methods take the other fields of planning.h, and then a stream.
-#include <pybind11/pybind11.h>
+#include "../bindings.h"
 
 #include <chrono>
 #include <thread>
@@ -10,14 +10,8 @@
 namespace ep::forwarding {
 namespace {
 
-using Address = uintptr_t;
 using ShapeTuple = std::tuple<int, int, int, int, int, int, bool>;
 using CallTuple = std::tuple<ShapeTuple, Address, Address, Address>;
-
-template <typename T>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 Shape shape_of(const ShapeTuple& shape) {
   return std::apply([](auto... size) { return Shape{size...}; }, shape);

@@ -5,10 +5,6 @@
 #include <cstdint>
 #include <vector>
 
-namespace pybind11 {
-class module_;
-}
-
 namespace ep::forwarding {
 
 // A RailMap, and the tensors of a Pending.
@@ -60,7 +56,5 @@ int64_t scratch_bytes(const Shape& shape, int num_nodes);
 void count(const Call& call, int64_t max_recv_rows, int device, uintptr_t stream);
 void place(const Call& call, const PlaceArgs& args, int device, uintptr_t stream);
 std::vector<const void*> planning_kernels();
-
-void bind(pybind11::module_& module);
 
 }  // namespace ep::forwarding

@@ -1,6 +1,4 @@
-#include "bindings.h"
-
-#include <pybind11/stl.h>
+#include "../bindings.h"
 
 #include "watchdog.h"
 
@@ -9,7 +7,7 @@ namespace py = pybind11;
 namespace ep::network {
 
 void bind(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
+  const WithoutGil without_gil;
   module.def("load_nccl", load_nccl);
   module.def("new_rail_id", [] { return py::bytes(new_rail_id()); });
   py::class_<Rail, std::shared_ptr<Rail>>(module, "Rail")
