@@ -76,6 +76,12 @@ def all_forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def has_global_forward_hooks() -> bool:
+    return bool(
+        nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks
+    )
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_pre_hooks or module._backward_hooks)
 

@@ -20,10 +20,7 @@ from torch.autograd.function import FunctionCtx
 from ep_layers import _torch_internals as internals
 from ep_layers.errors import InvalidInput
 from ep_layers.plan import Dispatched, build, weight_dtype
-from ep_layers.transport.base import (
-    Combined,
-    TransportPlan,
-)
+from ep_layers.transport.base import Combined, TransportPlan
 from ep_layers.transport.connection import Connection
 from ep_layers.transport.header import (
     ROWS_NEED_GRAD,

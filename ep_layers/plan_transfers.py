@@ -6,10 +6,7 @@ from torch import Tensor
 
 from ep_layers.backward import CombineBackward, DispatchBackward
 from ep_layers.plan import Plan
-from ep_layers.transport.base import (
-    Combined,
-    transport_plan,
-)
+from ep_layers.transport.base import Combined, transport_plan
 from ep_layers.transport.connection import Connection
 from ep_layers.transport.header import (
     DTYPES,

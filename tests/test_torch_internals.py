@@ -50,6 +50,9 @@ def test_wrappers_and_groups(env):
     for register in linear.register_full_backward_pre_hook, linear.register_full_backward_hook:
         with register(print):
             assert internals.has_backward_hooks(linear)
+    assert not internals.has_global_forward_hooks()
+    with nn.modules.module.register_module_forward_hook(print):
+        assert internals.has_global_forward_hooks()
     linear.register_forward_pre_hook(hook := lambda *_: active.append(internals.active_ddp()))
     assert internals.all_forward_hooks(linear) == [*internals.forward_pre_hooks(linear)] == [hook]
     ddp = DistributedDataParallel(linear, process_group=group)

@@ -311,8 +311,9 @@ class EPMoELayer(nn.Module):
             if mask is not None:
                 # Padding may hold NaN, which would reach the weights' gradients as 0 * NaN.
                 tokens = tokens.masked_fill(mask.reshape(-1, 1), 0)
+            if inputs.topk_idx is None:
+                call.may_misroute = not is_stock(router, self.num_experts)
             ids, weights = route_call(router, state, tokens, inputs, self.training)
-            call.may_misroute = inputs.topk_idx is not None or not is_stock(router)
             if tokens.dtype != (dtype := layer_checks.compute_dtype(weight)):
                 tokens = tokens.to(dtype)
             overlap = staged or shared_expert is not None or on_dispatch is not None

@@ -41,18 +41,11 @@ def reuse_weight_casts(model: nn.Module | Sequence[nn.Module]) -> Iterator[None]
     everyone = [*map(casts_of, owners)]
 
     @eagerly
-    def before_step(*_: object) -> None:
+    def drop(*_: object) -> None:
         _require_unchanged([casts.drop() for casts in everyone])
 
-    @eagerly
-    def after_step(*_: object) -> None:
-        for casts in everyone:  # a closure's passes have made new copies
-            casts.drop()
-
-    with (
-        register_optimizer_step_pre_hook(before_step),
-        register_optimizer_step_post_hook(after_step),
-    ):
+    # After a step too, since a closure's passes have made new copies.
+    with register_optimizer_step_pre_hook(drop), register_optimizer_step_post_hook(drop):
         for casts in everyone:
             casts.open()
         try:

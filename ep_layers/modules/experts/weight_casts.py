@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ep_layers import _torch_internals as internals
 from ep_layers.kernels.experts.fp8 import Fp8Matrices
-from ep_layers.modules.experts.weight_samples import sample_of
+from ep_layers.modules.experts.weight_samples import Sample, sample_of
 from ep_layers.transport.peer.inflight import current_stream
 
 
@@ -51,22 +51,25 @@ class _Copies:
         self._made = {}
 
     def get(self, cast: Cast, transposed: bool, has_backward: bool) -> Projections:
-        device, is_reused = self._weights[0].device, transposed in self._made
+        device = self._weights[0].device
         now = current_stream(device) if device.type == "cuda" else None
-        if not is_reused:
+        for _, stream, done in self._made.values():  # the sample is older than any of them
+            if now is not None and now is not stream:
+                now.wait_event(done)  # type: ignore[arg-type]
+        # A forward pass that casts for itself compares too: its backward reads the older copies.
+        if self._made and not transposed and self.sample is not None:
+            self.sample.compare()
+        if transposed not in self._made:
             pair = cast(not transposed, transposed or (has_backward and True not in self._made))
             done = None if now is None else now.record_event()
             for orientation, made in zip((False, True), pair, strict=True):
                 if made is not None:
                     self._made[orientation] = made, now, done
-        copies, stream, done = self._made[transposed]
+        copies, stream, _ = self._made[transposed]
         if now is not None and now is not stream:
-            now.wait_event(done)  # type: ignore[arg-type]
             for part in *copies.up, *copies.down:
                 if isinstance(part, Tensor):
                     part.record_stream(now)
-        if is_reused and not transposed and self.sample is not None:
-            self.sample.compare()
         return copies
 
 
@@ -77,6 +80,7 @@ class WeightCasts:
         self._owner = weakref.ref(owner)
         self._opened: list[bool] = []  # for each `open`, whether a graph was being captured
         self._copies: _Copies | None = None
+        self._unread: list[Sample] = []  # of dropped copies. A kernel may still write their flags.
         self._was_stale = False
 
     @property
@@ -98,15 +102,18 @@ class WeightCasts:
         return not self._opened and self.drop()
 
     def drop(self) -> bool:
-        """Whether a forward pass has read copies that had gone stale unseen.
+        """Whether a forward pass has found copies that had gone stale unseen.
 
-        It waits for the GPU to begin the last such pass.
+        It waits for the GPU to begin the last such pass. A capture leaves that to the next call.
         """
-        held, was_stale = self._copies, self._was_stale
-        self._copies, self._was_stale = None, False
-        if held is None or held.sample is None or _is_capturing():
-            return was_stale
-        return held.sample.has_differed() or was_stale
+        held, self._copies = self._copies, None
+        if held is not None and held.sample is not None:
+            self._unread.append(held.sample)
+        flags, self._was_stale = [self._was_stale], False
+        if self._unread and not _is_capturing():
+            flags += [sample.has_differed() for sample in self._unread]
+            self._unread.clear()
+        return any(flags)
 
     def copies_of(self, up: Sequence[Tensor], down: Sequence[Tensor]) -> _Copies:
         if self._copies is None or self._copies.identity != _identity([*up, *down]):

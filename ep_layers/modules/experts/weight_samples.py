@@ -13,12 +13,6 @@ from ep_layers.transport.peer.inflight import current_stream, is_packed
 _ELEMENTS = 1024  # that stand for a projection in an `EagerSample`
 
 
-def sample_of(up: Tensor, down: Tensor) -> "KernelSample | EagerSample":
-    if runs_hopper_kernels(up.device) and is_packed(up) and is_packed(down):
-        return KernelSample(up, down)
-    return EagerSample(up, down)
-
-
 class KernelSample:
     """One launch compares both projections, and writes its answer to the host."""
 
@@ -62,3 +56,12 @@ class EagerSample:
         ]
         copies = [part.clone(memory_format=torch.contiguous_format) for part in rows]
         return torch.cat([part.flatten().view(torch.uint8) for part in copies])
+
+
+Sample = KernelSample | EagerSample
+
+
+def sample_of(up: Tensor, down: Tensor) -> Sample:
+    if runs_hopper_kernels(up.device) and is_packed(up) and is_packed(down):
+        return KernelSample(up, down)
+    return EagerSample(up, down)

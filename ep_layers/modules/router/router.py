@@ -207,9 +207,17 @@ def route_call(
     return ids if config.capacity_factor is None else batch.drop(ids, weights), weights
 
 
-def is_stock(router: nn.Module) -> bool:
-    """Whether its routes are the built-in router's own, and so are all in range."""
-    return type(router) is Router and not internals.all_forward_hooks(router)
+_STOCK_FORWARD = Router.forward
+
+
+def is_stock(router: nn.Module, num_experts: int) -> bool:
+    """Whether its next routes will be the built-in router's own, and so all in range."""
+    return (
+        type(router) is Router
+        and getattr(router.forward, "__func__", None) is _STOCK_FORWARD
+        and router.weight.shape[0] == num_experts
+        and not (internals.all_forward_hooks(router) or internals.has_global_forward_hooks())
+    )
 
 
 def router_matrix(router: nn.Module) -> Tensor | None:

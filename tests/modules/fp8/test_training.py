@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import ep_layers as ep
 from ep_layers.choices import ACTIVATIONS
 from ep_layers.modules.experts import fp8_gemms, gather, kernel_choice
+from ep_layers.modules.router.router import Router, is_stock
 from ep_layers.transport.peer.channel import Channel
 from tests.backends import NO_GROUP, on, on_ranks, skip_unless_gpu_has
 from tests.modules.cases import Scaling, poison, saving
@@ -115,6 +116,10 @@ def test_alone_the_gemms_gather_cast_tokens_and_give_the_same_bits(env):
             poison(env.device)
             with no_fallback(env.device):
                 assert_same(run.step(call), expected)
+        x, ids, _ = run.device_inputs()
+        layer.zero_grad()
+        layer(x[:0], ids[:0]).sum().backward()  # with static shapes, the GEMMs still run
+        assert not any(weight.grad.any() for weight in layer.experts.parameters())
 
 
 @on("peer")
@@ -128,9 +133,27 @@ def test_alone_only_routes_that_may_be_bad_are_waited_for(env):
         y = layer(x)
         y.sum().backward()
     assert torch.equal(y, expected)
+    assert layer(x * torch.nan).isnan().all() and torch.equal(layer(x), expected)
+    ep.check(layer)
     layer.router.register_forward_hook(lambda _, __, r: r._replace(topk_idx=r.topk_idx + 99))
     with pytest.raises(ep.InvalidInput, match="to expert"):
         layer(x)
+
+
+def test_a_router_that_anyone_has_changed_may_give_bad_routes():
+    router = ep.EPMoELayer(128, 128, 4, 2, **FP8).router
+    assert is_stock(router, 4) and not is_stock(router, 2)
+    forward = Router.forward
+    for change in (
+        lambda: router.register_forward_hook(print),
+        lambda: torch.nn.modules.module.register_module_forward_hook(print),
+        lambda: torch.nn.modules.module.register_module_forward_pre_hook(print),
+        lambda: mock.patch.object(router, "forward", functools.partial(forward, router)),
+        lambda: mock.patch.object(Router, "forward", lambda *args: forward(*args)),
+    ):
+        with change():
+            assert not is_stock(router, 4)
+    assert is_stock(router, 4)
 
 
 @on_ranks(2, "cpu peer")

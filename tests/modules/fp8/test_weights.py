@@ -1,12 +1,14 @@
 """The weights' FP8 copies: when they are made and dropped, and weights that are stored so."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 import ep_layers as ep
+from ep_layers.modules.experts import weight_casts as casts_module
 from tests.backends import NO_GROUP, on_ranks
 from tests.modules.fp8.runs import FP8, Run, alive, assert_same, no_fallback, weight_casts
 from tests.modules.lending.skewed import eager_to_lend
@@ -74,6 +76,35 @@ def test_no_pass_reads_a_stale_copy(env, dtype):
             run.step()
         through_data(weight)
     assert torch.equal(run.step()["y"], -y)
+
+
+@on_ranks(NO_GROUP, "cpu peer")
+def test_a_stale_copy_is_reported_whichever_pass_made_it(env):
+    run = Run(env, tokens=(20,))
+    layer, weight = run.layer, run.layer.experts.down_proj
+    x, ids, grad = run.device_inputs()
+    earlier = layer(x, ids)
+
+    def write_and_pass():
+        through_data(weight)
+        run.step()
+
+    def after_a_backward_pass():
+        earlier.backward(grad)
+        write_and_pass()
+
+    def in_a_closure():
+        fused_step(weight, lambda: (run.step(), write_and_pass()))
+
+    def before_a_captured_step():
+        run.step()
+        write_and_pass()
+        with mock.patch.object(casts_module, "_is_capturing", return_value=True):
+            fused_step(weight)
+
+    for passes in after_a_backward_pass, in_a_closure, before_a_captured_step:
+        with pytest.raises(ep.InvalidInput, match="changed inside"), ep.reuse_weight_casts(layer):
+            passes()
 
 
 @on_ranks(NO_GROUP, "cpu peer")
