@@ -292,7 +292,9 @@ __device__ void summarize_sizes(const Planning& p, const PlaceArgs& args) {
 __device__ void agree_on_width(const Planning& p, const PlaceArgs& args) {
   __shared__ int share;
   const int most = 2 * p.shape.top_k;
-  if (threadIdx.x == 0) share = p.shape.is_static ? most : 1;
+  // Reports that were not heard lack even this rank's own need.
+  const int own = p.message_to(0)[p.share_column()];
+  if (threadIdx.x == 0) share = p.shape.is_static ? most : max(own, 1);
   __syncthreads();
   for (int rank = threadIdx.x; rank < p.group.num_ranks; rank += kNumThreads) {
     const int asked = args.reports[rank * args.report_stride + p.share_column()];

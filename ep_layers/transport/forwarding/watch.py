@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 BEGAN, OPENED, ENDED, FAILED, HELD, RELEASED, OPERATIONS = range(7)
 _BOARD_WORDS, HEADER_WORDS, OPENING_WORDS = 8, 64, 76
 _GRACE_SECONDS = 30.0  # after a halt, for a replayed call to move on
+_boards_for_good: list[np.ndarray] = []  # a halted Watchdog goes on watching for replays
 
 
 class Watch(CallSequence):
@@ -120,8 +121,11 @@ class Watch(CallSequence):
         self.abort()
 
     def stop(self, failing: bool) -> None:
-        if failing:
-            self.abort()
+        if failing:  # not by the worker, which may be busy while the caller goes on to abort NCCL
+            self._feed()
+            self._watchdog.halt()
+        if self.captured:
+            _boards_for_good.append(self.board)
         self._is_halted = True
         self.detector.remove(self)
         self._worker.start(lambda: self._watchdog.stop())  # after any halt, which needs our memory

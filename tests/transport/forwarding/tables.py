@@ -32,6 +32,7 @@ class Call:
     bad_rank: int | None = None  # which has bad ids
     earlier_error: str | None = None  # on the "host" or the "device"
     has_failed: bool = False  # in its opening
+    hears_itself: bool = True  # its report comes back with its share of the pool
     others_share: int = 1  # of the pool of routes, that the other ranks need
 
     def but(self, **changes):
@@ -143,6 +144,9 @@ def _tables(kind, call, device):
         :, : message.shape[1]
     ]
     reports[call.rank] = message[rails.own_hop]
+    shares = reports[:, -1].tolist()
+    if kind is not Planner and not call.hears_itself:
+        reports[call.rank, -1] = 0
     words = torch.full((NUM_LEADING + 2 * call.num_local,), 9, dtype=torch.int32, device=device)
     words[FAILED_WORD] = call.has_failed
     state = State(words, NUM_LEADING, FAILED_WORD)
@@ -153,7 +157,7 @@ def _tables(kind, call, device):
     if call.max_recv_rows:
         sizes = [cut.chunk_tokens] * cut.num_chunks * len(call.nodes)
     if kind is not Planner:
-        placed = _as_tensors(call, placed, sizes, reports[:, -1].tolist())
+        placed = _as_tensors(call, placed, sizes, shares)
     routes = placed.routes[: sum(sizes)].clone()
     routes[:, 1:].masked_fill_(routes[:, :1] == NONE, 0)
     return placed._replace(tokens=placed.tokens[: sum(sizes)], routes=routes)._asdict() | {
@@ -192,6 +196,7 @@ def check_small_cases(device):
         tiny.but(tokens=0),
         tiny.but(top_k=1),
         call.but(others_share=6),
+        call.but(top_k=32, hears_itself=False),
         call.but(top_k=300),
         call.but(cut=Cut(35, 2)),
         static.but(tokens=0),

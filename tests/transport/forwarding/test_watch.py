@@ -65,3 +65,11 @@ def test_a_stalled_opening_names_the_rank_that_has_not_begun_it(env, has_gil):
     env.barrier()
     assert own.is_ending() == (env.rank != 1)
     own.stop(failing=False)
+
+
+@on_ranks(1, "cpu")
+def test_a_failing_stop_halts_the_kernels_even_while_the_worker_is_busy(env):
+    own, watchdog = _in_second_call(env, 60)
+    own._worker = mock.Mock()
+    own.stop(failing=True)
+    watchdog.halt.assert_called_once()
