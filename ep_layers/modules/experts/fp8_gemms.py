@@ -172,6 +172,8 @@ class Fp8Gemms(Gemms[Fp8Segments | EmulatedSegments]):
     def _in_fp8(self, rows: Tensor, is_stand_in: bool) -> Fp8Rows:
         """`is_stand_in` says that the tensor has no values of its own to fall back on."""
         if self.connection is not None:
+            if not rows.shape[0]:  # with static shapes the GEMMs still run, and read row 0's scales
+                rows = rows.new_zeros(1, rows.shape[1])
             return kernels.cast_tokens(self.source.pack(rows))
         if (carried := carried_by(rows)) is None and is_stand_in:
             raise InvalidInput(
