@@ -102,15 +102,32 @@ def new_layer(shape, **options):
     return ep.EPMoELayer(*shape[1:], device="cuda", dtype=torch.bfloat16, **options)
 
 
-def training_steps(shape):
+def captured(work):
+    """The replay of a CUDA graph of `work`, which returns what that returned."""
+    work()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = work()
+
+    def replay(kept=work):  # the graph needs its tensors alive
+        graph.replay()
+        return result
+
+    return replay
+
+
+def training_steps(shape, static=False):
     """Four micro-batches in bf16, in FP8 with one cast of the weights, and with a cast in each."""
     wide, narrow = new_layer(shape), new_layer(shape, expert_precision=PRECISION)
     narrow.load_state_dict(wide.state_dict(), assign=True)
+    for layer in (wide, narrow) * static:
+        sizes = {"max_tokens_per_rank": shape[0], "max_recv_rows": shape[0] * shape[4]}
+        layer.dispatcher = ep.Dispatcher(shape[3], **sizes)
     x, grad = random(*shape[:2]).requires_grad_(), random(*shape[:2])
 
     def steps(layer):
+        leaves = [x, *layer.parameters()]
         for _ in range(MICRO_BATCHES):
-            torch.autograd.grad(layer(x), [x, *layer.parameters()], grad)
+            torch.autograd.grad(layer(x), leaves, grad)
 
     def with_one_cast():
         with ep.reuse_weight_casts(narrow):
@@ -121,12 +138,14 @@ def training_steps(shape):
 
 def training(shape):
     wide, one_cast, every_cast = in_turns(training_steps(shape))
+    replayed = in_turns([*map(captured, training_steps(shape, static=True)[:2])])
     _, hidden, width, experts, _ = shape
     copies = 2 * 3 * experts * hidden * width * (1 + 4 / BLOCK**2)
     return {
         "A step in bf16 (ms)": wide / MICRO_BATCHES / 1e3,
         "Speedup with one cast for four steps": wide / one_cast,
         "Speedup with casts in every step": wide / every_cast,
+        "Speedup with one cast, both replayed from CUDA graphs": replayed[0] / replayed[1],
         "The cast weights in both orientations (GiB)": copies / 2**30,
     }
 
@@ -139,24 +158,16 @@ def decoding_graphs(shape):
     narrow.load_state_dict(wide.state_dict())
     tokens = random(DECODING_CALLS, DECODING_TOKENS, shape[1])
 
-    def captured(layer):
+    def replay_of(layer):
         layer.dispatcher = ep.Dispatcher(
             shape[3],
             mode="low_latency",
             max_tokens_per_rank=DECODING_TOKENS,
             max_recv_rows=DECODING_TOKENS * shape[4],
         )
-        layer(tokens[0])
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            outputs = torch.stack([layer(x) for x in tokens])
+        return captured(lambda: torch.stack([layer(x) for x in tokens]))
 
-        def replay():
-            graph.replay()
-            return outputs, layer, tokens  # which the graph needs alive
-
-        return replay
-
-    replays = captured(wide), captured(narrow)
+    replays = replay_of(wide), replay_of(narrow)
     want, have = (replay()[0].float() for replay in replays)
     assert (have - want).norm() < 0.1 * want.norm()
     return replays

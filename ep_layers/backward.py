@@ -11,7 +11,7 @@ import abc
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -83,6 +83,11 @@ def first_derivative_only(backward: Callable[P, T]) -> Callable[P, T]:
         return backward(*arguments, **keywords)
 
     return run
+
+
+def applier(node: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`node.apply` without its Python half, which serves only functorch and doubles its cost."""
+    return super(torch.autograd.Function, node).apply  # type: ignore[misc]
 
 
 class _Context(FunctionCtx):
@@ -271,11 +276,7 @@ class _Whole(torch.autograd.Function):
 record_start: Callable[[_Backward, Tensor, Tensor | None], Tensor]
 _finish: Callable[[_Backward, Tensor, list[Tensor]], tuple[Tensor, ...]]
 record_whole: Callable[[_Backward, Tensor, Tensor | None, list[Tensor]], tuple[Tensor, ...]]
-# Function.apply's Python half serves only functorch, and costs as much as the rest.
-record_start, _finish, record_whole = (
-    super(torch.autograd.Function, node).apply  # type: ignore[misc]
-    for node in (_Start, _Finish, _Whole)
-)
+record_start, _finish, record_whole = map(applier, (_Start, _Finish, _Whole))
 
 
 def record_finish(backward: _Backward, joint: Tensor, results: list[Tensor]) -> tuple[Tensor, ...]:

@@ -47,6 +47,7 @@ class CallExperts:
         return (
             experts is not None
             and gather.only_copies(dispatcher)
+            and dispatcher.mode == "normal"  # a few rows are quicker to copy, and then load by TMA
             and not (stand_ins.is_watched(experts) if self._takes_fp8 else experts.has_user_hooks())
             and tokens.dim() == 2
             and tokens.numel() <= MAX_GATHERED_ELEMENTS

@@ -82,7 +82,7 @@ def cast_tokens(tokens: Tensor) -> Fp8Rows:
 
 def sample_weights(up: Tensor, down: Tensor, sample: Tensor, has_changed: Tensor | None) -> None:
     """Write `sample`, of SAMPLE_WORDS int32. With the flag, set that if the sample differs."""
-    args = launch_args.SampleArgs(
+    args = launch_args.sample_args(
         up=up.data_ptr(),
         up_words=up.nbytes // 4,
         down=down.data_ptr(),
@@ -115,7 +115,7 @@ class Fp8Segments:
         """rows [N, H], matrices [E, P, H] -> weighted hidden rows [N, I], and pre [N, P]."""
         (b, table), units = located(matrices.values), matrices.values.shape[1]
         hidden = self._new_rows(units // self._num_parts)
-        pre = b.new_empty(self.num_rows, units, dtype=torch.bfloat16) if keep_pre else None
+        pre = hopper.new_empty(b, (self.num_rows, units), torch.bfloat16) if keep_pre else None
         self._launch(
             Problem(
                 *(Gemm.UP, rows.values, self._row_index, b, hidden.values, hidden.columns),
@@ -132,7 +132,7 @@ class Fp8Segments:
     def down(self, rows: Fp8Rows, matrices: Fp8Matrices, join: Join | None = None) -> Tensor:
         """rows [N, I] × matrices [E, H, I]ᵀ -> [N, H]."""
         (b, table), width = located(matrices.values), matrices.values.shape[1]
-        out = b.new_empty(self.num_rows, width, dtype=torch.bfloat16)
+        out = hopper.new_empty(b, (self.num_rows, width), torch.bfloat16)
         self._launch(
             Problem(
                 *(Gemm.DOWN, rows.values, None, b, out, width),
@@ -160,7 +160,7 @@ class Fp8Segments:
         """
         (b, table), width = located(transposed.values), transposed.values.shape[1]
         grad_pre, count = self._new_rows(pre.shape[1]), -(-width // hopper.TILE_COLUMNS)
-        shares = weights.new_empty(count, self.num_rows)
+        shares = hopper.new_empty(b, (count, self.num_rows), torch.float32)
         hidden = self._new_factor(width, 1) if for_down else None
         again = self._new_factor(width, self._num_parts) if for_up else None
         first, second = (None if one is None else one[:2] for one in (hidden, again))
@@ -257,5 +257,5 @@ def _new_matrices(
 def _new_blocks(
     like: Tensor, shape: tuple[int, ...], shape_of_scales: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
-    values = like.new_empty(shape, dtype=torch.float8_e4m3fn)
-    return values, like.new_empty(shape_of_scales, dtype=torch.float32)
+    values = hopper.new_empty(like, shape, torch.float8_e4m3fn)
+    return values, hopper.new_empty(like, shape_of_scales, torch.float32)

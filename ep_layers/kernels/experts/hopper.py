@@ -108,5 +108,14 @@ def _start_of_combine(problem: Problem, join: Join, num_sms: int) -> float:
     return max(1 - _WIDTH_OF_A_SEND * num_sms / (join.transfer_sms * width), 0)
 
 
+def new_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """As `like.new_empty` for two or three dimensions, at a third of its cost."""
+    if like.get_device() != internals.current_device():
+        return like.new_empty(shape, dtype=dtype)
+    pitch = shape[-1]
+    strides = (pitch, 1) if len(shape) == 2 else (shape[1] * pitch, pitch, 1)
+    return internals.empty_strided_cuda(shape, strides, dtype)
+
+
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_layers import plan_transfers
-from ep_layers.backward import Gradients, first_derivative_only
+from ep_layers.backward import Gradients, applier, first_derivative_only
 from ep_layers.errors import InvalidInput
 from ep_layers.kernels.experts.problem import Schedule, Thin
 from ep_layers.kernels.experts.segments import Rows, Segments
@@ -66,7 +66,7 @@ def run_experts(
         return (out,)
     if redispatch is not None or not _needs_rows(matrices):
         saved = saved.with_rows(None)
-    return _Fused.apply((gemms, redispatch, out, saved, matrices, passes_on), *inputs)
+    return _record((gemms, redispatch, out, saved, matrices, passes_on), *inputs)
 
 
 def _run_between_transfers(
@@ -91,7 +91,7 @@ def _run_between_transfers(
     if tracked:
         if routed.recomputes or not _needs_rows(matrices):
             saved = saved.with_rows(x.detach() if routed.recomputes else None)
-        (stand_in,) = _Fused.apply((gemms, None, placeholder(x), saved, matrices, ()), *inputs)
+        (stand_in,) = _record((gemms, None, placeholder(x), saved, matrices, ()), *inputs)
     with torch.no_grad():
         out = gemms.down(hidden, saved, use, join)
     with transport.joining(join):
@@ -285,3 +285,6 @@ class _Fused(torch.autograd.Function):
                 grads.drop()
                 grads.finish()
         return None, *by_row, *grads.flat(needs)
+
+
+_record = applier(_Fused)

@@ -35,14 +35,8 @@ def unsupported_reason(rows: Tensor, width: int, num_rows: int, required: bool) 
         return "the CUDA extension is missing"
     if rows.dtype not in (torch.bfloat16, torch.float16):
         return f"the rows are {rows.dtype}, not torch.bfloat16 or torch.float16"
-    hidden_size = rows.shape[1]
-    if hidden_size % ALIGNMENT or width % ALIGNMENT or max(hidden_size, width) > MAX_SIZE:
-        return (
-            f"the hidden size is {hidden_size} and the width {width}, but both must be "
-            f"multiples of {ALIGNMENT} and at most {MAX_SIZE}"
-        )
-    if num_rows > MAX_ROWS:
-        return f"there are {num_rows} rows, and the limit is {MAX_ROWS}"
+    if reason := _unsupported_size(rows.shape[1], width, num_rows):
+        return reason
     return None if runs_hopper_kernels(rows.device) else _unsupported_triton()
 
 
@@ -54,7 +48,18 @@ def unsupported_in_fp8(rows: Tensor, width: int, num_rows: int) -> str | None:
         return "TMA is switched off" if _has_extension() else "the CUDA extension is missing"
     if rows.dtype != torch.bfloat16:
         return f"the rows are {rows.dtype}, not torch.bfloat16"
-    return unsupported_reason(rows, width, num_rows, required=True)
+    return _unsupported_size(rows.shape[1], width, num_rows)
+
+
+def _unsupported_size(hidden_size: int, width: int, num_rows: int) -> str | None:
+    if hidden_size % ALIGNMENT or width % ALIGNMENT or max(hidden_size, width) > MAX_SIZE:
+        return (
+            f"the hidden size is {hidden_size} and the width {width}, but both must be "
+            f"multiples of {ALIGNMENT} and at most {MAX_SIZE}"
+        )
+    if num_rows > MAX_ROWS:
+        return f"there are {num_rows} rows, and the limit is {MAX_ROWS}"
+    return None
 
 
 @functools.cache

@@ -109,7 +109,6 @@ def test_frozen_experts_get_no_weight_gradient_and_keep_no_rows(kernels):
         ((264, 136, 4, 2), {"activation": "clamped_swiglu", "linear_bias": True}),
         ((264, 136, 4, 2), {"num_chunks": 3, "recompute_dispatch": True}),
         ((264, 136, 4, 2), {"max_tokens_per_rank": 1000, "max_recv_rows": 2500}),
-        ((264, 136, 4, 2), {"max_tokens_per_rank": 1000, "mode": "low_latency"}),
         ((264, 136, 4, 2), {"transport": "collective"}),
     ],
 )

@@ -102,8 +102,7 @@ def test_alone_the_gemms_gather_cast_tokens_and_give_the_same_bits(env):
         assert sum(len(t) for t in kept if t.dtype == torch.float8_e4m3fn) == len(x)
         return y
 
-    low_latency = {"mode": "low_latency", "max_tokens_per_rank": 150}
-    for options in {}, STATIC, low_latency, {"num_chunks": 2, "recompute_dispatch": True}:
+    for options in {}, STATIC, {"num_chunks": 2, "recompute_dispatch": True}:
         run = Run(env, options)
         layer = run.layer
         with mock.patch.object(gather, "only_copies", return_value=False):
