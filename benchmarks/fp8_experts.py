@@ -2,9 +2,10 @@
 
     python benchmarks/fp8_experts.py [--parts gemms training decoding] [SHAPE ...]
 
-A step is a forward and backward pass of the layer, router included. Decoding is 16 tokens from a
-CUDA graph, with new tokens in each call. The two precisions take turns in each round, and a figure
-is the median over the rounds.
+A step is a forward and backward pass of the layer, router included. Under CUDA graphs, both
+precisions replay four steps with static shapes. Decoding is 16 tokens from a CUDA graph, with new
+tokens in each call. The two precisions take turns in each round, and a figure is the median over
+the rounds.
 """
 
 import argparse
@@ -145,7 +146,7 @@ def training(shape):
         "A step in bf16 (ms)": wide / MICRO_BATCHES / 1e3,
         "Speedup with one cast for four steps": wide / one_cast,
         "Speedup with casts in every step": wide / every_cast,
-        "Speedup with one cast, both replayed from CUDA graphs": replayed[0] / replayed[1],
+        "Speedup with one cast under CUDA graphs": replayed[0] / replayed[1],
         "The cast weights in both orientations (GiB)": copies / 2**30,
     }
 

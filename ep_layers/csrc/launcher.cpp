@@ -84,7 +84,8 @@ int load_kernels(int device) {
                    forwarding_kernel(kPack, dtype, true), combine_weight_grad_kernel(dtype)});
   }
   others.insert(others.end(), {lend_kernel(), unload_kernel(), repay_kernel(), meet_kernel()});
-  for (const void* kernel : forwarding::planning_kernels()) others.push_back(kernel);
+  for (const void* kernel : forwarding::counting_kernels()) others.push_back(kernel);
+  for (const void* kernel : forwarding::placing_kernels()) others.push_back(kernel);
   cudaFuncAttributes attributes;
   for (const void* kernel : others) check(cudaFuncGetAttributes(&attributes, kernel), "loading");
   int limit, bytes = kMaxBufferBytes;

@@ -2,8 +2,8 @@
 // result.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <vector>
 
 namespace ep::forwarding {
 
@@ -55,6 +55,7 @@ struct PlaceArgs {
 int64_t scratch_bytes(const Shape& shape, int num_nodes);
 void count(const Call& call, int64_t max_recv_rows, int device, uintptr_t stream);
 void place(const Call& call, const PlaceArgs& args, int device, uintptr_t stream);
-std::vector<const void*> planning_kernels();
+std::array<const void*, 2> counting_kernels();
+std::array<const void*, 2> placing_kernels();
 
 }  // namespace ep::forwarding

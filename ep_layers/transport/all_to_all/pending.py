@@ -10,7 +10,7 @@ from ep_layers.errors import EPError, RankMismatch
 from ep_layers.transport.header import NONE, SAME_ORDER, Header, diagnose, unpack_headers
 
 # The header fields that only the device knows, in the order of `record`'s columns.
-# `lay_out` of csrc/forwarding/planning.cu writes them too.
+# `lay_out` of csrc/forwarding/place.cu writes them too.
 _FIELDS: tuple[str, ...] = ("failed_plan", "bad_token", "bad_id", "num_experts", "num_slots")
 _FIELDS += ("num_rows", "max_recv_rows")
 
